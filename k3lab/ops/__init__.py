@@ -1,0 +1,1 @@
+"""The hot operations: each has a plain PyTorch form beside its Triton kernels."""
