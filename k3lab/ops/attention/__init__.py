@@ -1,0 +1,5 @@
+"""MLA's causal attention within packed documents, and its output gate."""
+
+from k3lab.ops.attention.interface import causal_attention, sigmoid_gate
+
+__all__ = ["causal_attention", "sigmoid_gate"]

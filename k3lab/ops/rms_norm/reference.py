@@ -1,0 +1,18 @@
+"""RMSNorm in plain PyTorch."""
+
+import torch
+from torch import Tensor
+
+
+def inverse_rms(x: Tensor, eps: float) -> Tensor:
+    return torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
+
+
+def widened(x: Tensor) -> Tensor:
+    """`x` in float32, unless it is wider already."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
+    wide = widened(x)
+    return (wide * inverse_rms(wide, eps) * gain).to(x.dtype)
