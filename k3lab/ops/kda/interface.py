@@ -1,0 +1,60 @@
+"""The public KDA function: checks its arguments and picks an implementation."""
+
+import torch
+from torch import Tensor
+
+from k3lab.ops.dispatch import use_triton
+from k3lab.ops.documents import Documents
+from k3lab.ops.kda.chunked import chunked
+from k3lab.ops.kda.reference import activate
+
+# Inside a 16-token tile, decay is split into two factors whose product reaches exp(-16 * bound); float32 ends at 88.7.
+MIN_LOWER_BOUND = -5.5
+
+
+def kda(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    decay_logits: Tensor,
+    beta_logits: Tensor,
+    A_log: Tensor,
+    dt_bias: Tensor,
+    documents: Documents,
+    *,
+    lower_bound: float | None,
+    initial_state: Tensor | None = None,
+    return_final_state: bool = False,
+) -> tuple[Tensor, Tensor | None]:
+    """The gated delta rule with per-channel decay, restarted at each document.
+
+    `q`, `k`, `v` and `decay_logits` are [tokens, heads, width], `beta_logits` [tokens, heads], `A_log` [heads] and
+    `dt_bias` [heads * width]. Normalising q and k and activating the gates happen here. The log-decay is
+    `lower_bound * sigmoid(exp(A_log) * z)`, or Kimi Linear's `-exp(A_log) * softplus(z)` when `lower_bound` is None.
+    States are float32 [documents, heads, key, value].
+    """
+    if lower_bound is not None and not MIN_LOWER_BOUND <= lower_bound < 0:
+        raise ValueError(
+            f"KDA's lower bound must be negative and at least {MIN_LOWER_BOUND}, or a 16-token tile's decay "
+            f"overflows float32; got {lower_bound}"
+        )
+    _, heads, width = q.shape
+    per_channel = (documents.num_tokens, heads, width)
+    for name, tensor, shape in [
+        ("q", q, per_channel),
+        ("k", k, per_channel),
+        ("v", v, per_channel),
+        ("decay_logits", decay_logits, per_channel),
+        ("beta_logits", beta_logits, per_channel[:2]),
+        ("A_log", A_log, (heads,)),
+        ("dt_bias", dt_bias, (heads * width,)),
+        ("initial_state", initial_state, (len(documents), heads, width, width)),
+    ]:
+        if tensor is not None and tensor.shape != shape:
+            raise ValueError(f"KDA expects {name} of shape {shape}, got {tuple(tensor.shape)}")
+
+    use_triton("kda", q, "its kernels are not written yet")
+    with torch.autocast(q.device.type, enabled=False):
+        activated = activate(q, k, v, decay_logits, beta_logits, A_log, dt_bias, lower_bound)
+        out, final_state = chunked(*activated, documents, initial_state, bounded=lower_bound is not None)
+    return out.to(v.dtype), final_state if return_final_state else None

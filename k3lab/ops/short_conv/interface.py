@@ -1,0 +1,21 @@
+"""The public short convolution: checks its arguments and picks an implementation."""
+
+from torch import Tensor
+
+from k3lab.ops.dispatch import use_triton
+from k3lab.ops.documents import Documents
+from k3lab.ops.short_conv import reference
+
+
+def short_conv(x: Tensor, weight: Tensor, documents: Documents) -> Tensor:
+    """SiLU of a causal depthwise convolution that sees zeros before each document's start.
+
+    `x` is [tokens, channels] and `weight` [channels, 1, taps]; the last tap meets the current token.
+    """
+    if weight.ndim != 3 or weight.shape[1] != 1 or x.shape != (documents.num_tokens, len(weight)):
+        raise ValueError(
+            f"short_conv expects x [{documents.num_tokens}, channels] and weight [channels, 1, taps], "
+            f"got {tuple(x.shape)} and {tuple(weight.shape)}"
+        )
+    use_triton("short_conv", x, "its kernels are not written yet")
+    return reference.short_conv(x, weight, documents)
