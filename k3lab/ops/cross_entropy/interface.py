@@ -1,0 +1,34 @@
+"""The public losses of the output head."""
+
+import torch
+from torch import Tensor
+
+from k3lab.ops.cross_entropy import chunked, reference
+from k3lab.ops.cross_entropy.reference import IGNORE_INDEX
+
+
+def linear_cross_entropy(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+    """The float32 sum of the cross-entropies of `hidden @ weight.T`, over the targets that are not IGNORE_INDEX.
+
+    `hidden` is [tokens, width], `weight` is [vocabulary, width] and `targets` is [tokens].
+    """
+    if not (torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)):
+        return token_losses(hidden, weight, targets).sum()
+    if hidden.is_cpu:  # Elsewhere the host would have to wait for the number of targets.
+        counted = (targets != IGNORE_INDEX).nonzero()[:, 0]
+        hidden, targets = hidden.index_select(0, counted), targets[counted]
+    return chunked.SummedLoss.apply(hidden, weight, targets.long(), _cross_entropy(hidden))
+
+
+@torch.no_grad()
+def token_losses(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+    """[tokens] float32: each target's cross-entropy, 0 where it is IGNORE_INDEX. Carries no gradient."""
+    if not hidden.is_cpu:
+        return chunked.token_losses(hidden, weight, targets.long(), _cross_entropy(hidden))
+    counted = targets != IGNORE_INDEX
+    losses = chunked.token_losses(hidden[counted], weight, targets[counted].long(), _cross_entropy(hidden))
+    return losses.new_zeros(len(targets)).masked_scatter(counted, losses)
+
+
+def _cross_entropy(hidden: Tensor) -> chunked.CrossEntropy:
+    return reference.cross_entropy_
