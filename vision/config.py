@@ -1,0 +1,75 @@
+"""The shape of the vision encoder, under the names of the official `vision_config`."""
+
+import difflib
+import math
+from dataclasses import dataclass, fields
+
+import timm
+
+
+@dataclass(frozen=True)
+class VisionConfig:
+    """Defaults are Kimi K3's. With `timm_encoder`, only the patch, merge, time and projector settings apply."""
+
+    patch_size: int = 14
+    vt_num_hidden_layers: int = 27
+    vt_hidden_size: int = 1024
+    vt_intermediate_size: int = 4096
+    vt_num_attention_heads: int = 12
+    qkv_hidden_size: int = 1536  # all heads together
+    init_pos_emb_height: int = 64
+    init_pos_emb_width: int = 64
+    init_pos_emb_time: int = 4  # the most frames in one item
+    merge_kernel_size: tuple[int, int] = (2, 2)  # rows and columns of patches in one token
+    attn_bias: bool = False
+    linear_bias: bool = False
+    patch_embed_proj_bias: bool = False
+    projector_ln_eps: float = 1e-5
+
+    # Not in the official file.
+    pos_emb_init_std: float = 0.02
+    timm_encoder: str | None = None  # a pretrained timm model in place of MoonViT, such as "resnet18.a1_in1k"
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if field.type is int and not is_count(value):
+                raise ValueError(f"{field.name} must be a positive integer, not {value!r}")
+            if field.type is float and not (isinstance(value, int | float) and 0 < value < math.inf):
+                raise ValueError(f"{field.name} must be a positive number, not {value!r}")
+            if field.type is bool and not isinstance(value, bool):
+                raise ValueError(f"{field.name} must be true or false, not {value!r}")
+
+        merge = self.merge_kernel_size
+        if not (isinstance(merge, tuple | list) and len(merge) == 2 and all(map(is_count, merge))):
+            raise ValueError(f"merge_kernel_size must be two positive integers, such as [2, 2], not {merge!r}")
+        object.__setattr__(self, "merge_kernel_size", tuple(merge))
+
+        if self.qkv_hidden_size % (4 * self.vt_num_attention_heads):
+            raise ValueError(
+                f"qkv_hidden_size ({self.qkv_hidden_size}) must be a multiple of 4 × vt_num_attention_heads "
+                f"({self.vt_num_attention_heads}): 2D RoPE rotates each head's channels in fours"
+            )
+        if self.vt_hidden_size % 2:
+            raise ValueError(f"vt_hidden_size must be even, for the sines and cosines of time: {self.vt_hidden_size}")
+        if self.timm_encoder is not None:
+            object.__setattr__(self, "timm_encoder", _registered_timm_name(self.timm_encoder))
+
+    @property
+    def head_dim(self) -> int:
+        return self.qkv_hidden_size // self.vt_num_attention_heads
+
+
+def is_count(value: object) -> bool:
+    return isinstance(value, int) and not isinstance(value, bool) and value > 0
+
+
+def _registered_timm_name(name: str) -> str:
+    """Only timm's own registry is accepted, because any other source needs a download just to build the model."""
+    name = str(name).removeprefix("hf-hub:").removeprefix("hf_hub:").removeprefix("timm/")
+    known = {*timm.list_models(), *timm.list_models(include_tags=True)}
+    if name not in known:
+        nearest = difflib.get_close_matches(name, known, n=3)
+        hint = f"did you mean {', '.join(nearest)}?" if nearest else "timm.list_pretrained() lists them"
+        raise ValueError(f"timm_encoder: {name!r} is not a model of timm {timm.__version__}; {hint}")
+    return name

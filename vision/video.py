@@ -1,0 +1,75 @@
+"""Sample upright frames from a video file, with PyAV."""
+
+import io
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from PIL import Image
+
+from .images import ImageError, check_size
+
+if TYPE_CHECKING:
+    from av.video.stream import VideoStream
+
+VideoSource = str | os.PathLike[str] | bytes
+
+MAX_VIDEO_PIXELS = 1_000_000_000  # in all sampled frames together: a minute of 1080p at 8 frames a second
+# Self-contained formats only: a playlist would make FFmpeg open other files and URLs.
+_CONTAINERS = "mov,mp4,matroska,webm,avi,mpeg,mpegts,ogg,flv,asf,gif"
+
+
+class Frame(NamedTuple):
+    time: float  # seconds since the first frame
+    image: Image.Image
+
+
+def read_video(source: VideoSource, fps: float = 8.0, max_frames: int | None = None) -> list[Frame]:
+    """The first frame of every 1/`fps` seconds, as a player shows it, up to `max_frames` of them."""
+    try:
+        import av
+    except ImportError:
+        raise ImageError("reading video needs PyAV: pip install 'k3lab[video]'") from None
+    if not 0 < fps < math.inf or (max_frames is not None and max_frames < 1):
+        raise ImageError(f"fps and max_frames must be positive, not {fps} and {max_frames}")
+
+    name = "" if isinstance(source, bytes) else f"{source}: "
+    frames: list[Frame] = []
+    try:
+        with (
+            io.BytesIO(source) if isinstance(source, bytes) else Path(source).open("rb") as file,
+            av.open(file, "r", options={"format_whitelist": _CONTAINERS}) as container,
+        ):
+            for frame in _sample(container.streams.video[0], fps) if container.streams.video else ():
+                frames.append(frame)
+                if len(frames) * frame.image.width * frame.image.height > MAX_VIDEO_PIXELS:
+                    raise ImageError(f"its frames at {fps:g} a second pass the limit of {MAX_VIDEO_PIXELS:,} pixels")
+                if len(frames) == max_frames:
+                    break
+    except ImageError as error:
+        raise ImageError(f"{name}{error}") from None
+    except (av.FFmpegError, OSError) as error:
+        raise ImageError(f"{name}cannot read the video: {error.strerror}") from error
+    if not frames:
+        raise ImageError(f"{name}the file holds no video frames")
+    return frames
+
+
+def _sample(stream: "VideoStream", fps: float) -> Iterator[Frame]:
+    if stream.codec_context is None:
+        raise ImageError("the video's codec is not supported")
+    start, taken, size = None, -1, None
+    for index, frame in enumerate(stream.container.decode(stream)):  # type: ignore[union-attr]
+        time = index / float(stream.guessed_rate or fps) if frame.pts is None else frame.time
+        start = time if start is None else start
+        interval = math.floor((time - start) * fps + 1e-6)
+        if interval <= taken:
+            continue
+        taken = interval
+        # Pixels may be stored non-square, and a stream may change its size on the way.
+        size = size or (round(frame.width * (stream.sample_aspect_ratio or 1)), frame.height)
+        check_size(*size)
+        image = frame.to_image(width=size[0], height=size[1])
+        yield Frame(time - start, image.rotate(frame.rotation, expand=True) if frame.rotation else image)
