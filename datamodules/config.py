@@ -1,0 +1,85 @@
+"""The settings of a data stream: a recipe's `data:` section."""
+
+import math
+from dataclasses import dataclass
+
+from k3lab.datamodules.errors import DataError
+
+
+@dataclass(frozen=True)
+class Source:
+    """One set of shards in a mixture.
+
+    Attributes:
+        shards: A path, folder, glob, brace range, URL, `pipe:` command or `builtin:` name, or a list of them.
+        weight: This source's share of the training tokens, image tokens included, relative to the other weights.
+            Zero leaves the source out. Validation reads every other source once, whatever its weight.
+        text: Where a sample's text is: an extension (`cls`) or a path into its JSON (`json.captions`). A list
+            there gives one entry per pass, in turn. By default `txt`, then `json.caption`, then `json.text`.
+    """
+
+    shards: str | list[str]
+    weight: float = 1.0
+    text: str | None = None
+
+    def __post_init__(self) -> None:
+        if not self.patterns or not all(isinstance(pattern, str) and pattern.strip() for pattern in self.patterns):
+            raise DataError(f"shards must be a path or URL, or a list of them, got {self.shards!r}")
+        if not (math.isfinite(self.weight) and self.weight >= 0):
+            raise DataError(f"weight must be zero or more, got {self.weight}")
+
+    @property
+    def patterns(self) -> list[str]:
+        return list(self.shards) if isinstance(self.shards, list | tuple) else [self.shards]
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    """What to read and how to pack it.
+
+    Attributes:
+        train: Shards as in `Source.shards`, or sources by name to mix by weight.
+        val: The same for validation, or None for no validation.
+        tokenizer: A `tokenizer.json`, or None to train a byte-level BPE on `train`.
+        seq_len: Tokens in a row.
+        batch_size: Rows in one micro-batch of one rank.
+        num_workers: Processes of each rank that decode images and build batches. It never changes the batches.
+        shuffle_buffer: Samples of each source that are shuffled together.
+        max_image_patches: Larger pictures are scaled down to about this many patches (four make one token).
+            None keeps the image processor's own limit.
+        max_bad_share: The run stops when more than this share of a source's samples had to be skipped.
+    """
+
+    train: str | list[str] | dict[str, Source]
+    val: str | list[str] | dict[str, Source] | None = None
+    tokenizer: str | None = None
+    seq_len: int = 2048
+    batch_size: int = 8
+    num_workers: int = 0
+    shuffle_buffer: int = 5000
+    max_image_patches: int | None = None
+    max_bad_share: float = 0.05
+
+    def __post_init__(self) -> None:
+        minimums = {"seq_len": 2, "batch_size": 1, "num_workers": 0, "shuffle_buffer": 1, "max_image_patches": 4}
+        for name, minimum in minimums.items():
+            value = getattr(self, name)
+            if value is not None and value < minimum:
+                raise DataError(f"data.{name} must be at least {minimum}, got {value}")
+        if not 0 <= self.max_bad_share <= 1:
+            raise DataError(f"data.max_bad_share must be between 0 and 1, got {self.max_bad_share}")
+        if not self.sources("train"):
+            raise DataError("data.train needs at least one source with a weight above zero")
+        self.sources("val")
+
+    def sources(self, split: str) -> dict[str, Source]:
+        """The sources of `train` or `val` by name, however they were written."""
+        given = getattr(self, split)
+        if given is None:
+            return {}
+        try:
+            named = given if isinstance(given, dict) else {split: given}
+            sources = {name: value if isinstance(value, Source) else Source(value) for name, value in named.items()}
+        except DataError as error:
+            raise DataError(f"data.{split}: {error}") from None
+        return {name: source for name, source in sources.items() if source.weight > 0}

@@ -1,0 +1,149 @@
+"""Reads and writes WebDataset shards: tars in which neighbouring files with one stem make one sample."""
+
+import lzma
+import os
+import zlib
+from collections.abc import Generator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from gzip import BadGzipFile
+from pathlib import Path
+from types import TracebackType
+from typing import NamedTuple, Self
+
+from webdataset import TarWriter
+from webdataset.tariterators import base_plus_ext
+
+from k3lab.datamodules.errors import DataError
+from k3lab.datamodules.locations import open_shard
+from k3lab.datamodules.tar import DamagedTar, Member, TarWalker
+
+MAX_SAMPLE_BYTES = 256 << 20
+MAX_SAMPLE_FILES = 10_000
+
+
+class Cursor(NamedTuple):
+    """A place between two samples of a shard."""
+
+    offset: int = 0  # in the uncompressed tar
+    sample: int = 0
+
+
+@dataclass(slots=True)
+class Record:
+    """One sample as it is stored: bytes by lower-case extension. Nothing is decoded, and nothing ever unpickled."""
+
+    shard: str
+    key: str
+    files: dict[str, bytes] = field(default_factory=dict)
+    size: int = 0
+    problem: str | None = None  # why the sample could not be read whole
+    following: Cursor | None = None  # None at the end of the shard
+
+    @property
+    def name(self) -> str:
+        return f"{self.key} in {self.shard}" if self.key else self.shard
+
+
+def read_shard(
+    shard: str, start: Cursor | None = None, stride: int = 1, phase: int = 0
+) -> Generator[Record, None, None]:
+    """The samples from `start` on whose number is `phase` modulo `stride`.
+
+    Damage ends the shard with one record whose `problem` says so. A shard that cannot be fetched, or is no tar
+    at all, raises DataError.
+    """
+    offset, number = start or Cursor()
+    record = None
+    with open_shard(shard) as stream:
+        try:
+            tar = TarWalker(stream, offset)
+            for member in tar:
+                key, extension = _split_name(member.name)
+                if key is None:
+                    continue
+                if record is not None and key != record.key:
+                    record.following = Cursor(member.offset, number + 1)
+                    if number % stride == phase:
+                        yield record
+                    record, number = None, number + 1
+                record = record or Record(shard, key)
+                if number % stride == phase and record.problem is None:
+                    _add_file(record, extension.lower(), member, tar)
+        except (DamagedTar, EOFError, BadGzipFile, zlib.error, lzma.LZMAError) as error:
+            cause = "it is cut off" if isinstance(error, EOFError) else error
+            if record is None and offset == 0:
+                raise DataError(f"{shard} is not a tar shard ({cause}); `k3lab data pack` makes shards") from None
+            record = record or Record(shard, "")
+            record.problem = f"this sample and the rest of the shard are lost: {cause}"
+    if record is not None and number % stride == phase:
+        yield record
+
+
+def _split_name(name: str) -> tuple[str | None, str]:
+    if name.rpartition("/")[2].startswith("."):  # such as the ._ files that macOS adds
+        return None, ""
+    return base_plus_ext(name)
+
+
+def _add_file(record: Record, extension: str, member: Member, tar: TarWalker) -> None:
+    if member.is_link:
+        record.problem = f"its .{extension} is a link; make the tar with --dereference --hard-dereference"
+    elif extension in record.files:
+        record.problem = f"it has two .{extension} files"
+    elif record.size + member.size > MAX_SAMPLE_BYTES or len(record.files) == MAX_SAMPLE_FILES:
+        record.problem = f"it is over the limit of {MAX_SAMPLE_BYTES >> 20} MiB or {MAX_SAMPLE_FILES:,} files"
+    else:
+        record.files[extension] = tar.read(member.size)
+        record.size += member.size
+
+
+class ShardWriter:
+    """Writes `folder/prefix-000000.tar` and onwards. A shard gets its name only once it is complete."""
+
+    def __init__(self, folder: str | Path, prefix: str, max_samples: int = 10_000, max_bytes: int = 256 << 20) -> None:
+        self.folder, self.prefix = Path(folder), prefix
+        self.max_samples, self.max_bytes = max_samples, max_bytes
+        self.paths: list[Path] = []
+        self._partial = self.folder / f".{prefix}-{os.getpid()}.partial"
+        self._tar: TarWriter | None = None
+        self._samples = self._bytes = 0
+        self._last_key: str | None = None
+
+    def write(self, key: str, files: Mapping[str, bytes]) -> None:
+        """Add one sample, given as bytes by extension: `Sample.to_files()`."""
+        if not key or "." in key or key == self._last_key:
+            raise DataError(f"a key must be new, not empty and free of dots, got {key!r}")
+        size = sum(map(len, files.values()))
+        if size > MAX_SAMPLE_BYTES or len(files) > MAX_SAMPLE_FILES:
+            raise DataError(f"it is over the limit of {MAX_SAMPLE_BYTES >> 20} MiB or {MAX_SAMPLE_FILES:,} files")
+        if self._samples == self.max_samples or self._bytes + size > self.max_bytes:
+            self.close()
+        if self._tar is None:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            self._file = self._partial.open("wb")
+            self._tar = TarWriter(self._file, encoder=False, mtime=0, user="", group="", format="PAX_FORMAT")
+        self._tar.write({"__key__": key, **files})
+        self._samples, self._bytes, self._last_key = self._samples + 1, self._bytes + size, key
+
+    def close(self) -> None:
+        """Finish the current shard."""
+        if self._tar is not None:
+            self._tar.close()
+            self._file.close()
+            self.paths.append(self._partial.replace(self.folder / f"{self.prefix}-{len(self.paths):06d}.tar"))
+            self._tar, self._samples, self._bytes = None, 0, 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        if error is None:
+            self.close()
+        elif self._tar is not None:
+            self._partial.unlink()
+            with suppress(OSError):  # a full disk fails again here, and the first error is the one to report
+                try:
+                    self._tar.close()
+                finally:
+                    self._file.close()

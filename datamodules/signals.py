@@ -1,0 +1,46 @@
+"""Keeps helper processes alive through a Ctrl-C or SIGTERM, and no longer than the trainer."""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from multiprocessing import RawValue
+from multiprocessing.util import Finalize
+
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_POLL_SECONDS = 0.1
+
+
+@contextmanager
+def stop_signals_blocked() -> Iterator[None]:
+    """A process started inside is born deaf to both signals. This one receives them afterwards."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+class Lifeline:
+    """A `worker_init_fn` whose workers ignore stop signals and exit with the process that made it.
+
+    Terminals and schedulers signal the whole process group, and the trainer still needs batches to finish its
+    step and save.
+    """
+
+    def __init__(self) -> None:
+        self._cut = RawValue("b", 0)
+        # At exit, multiprocessing sends SIGTERM to its children and waits for them. This runs just before.
+        Finalize(self, setattr, (self._cut, "value", 1), exitpriority=0)
+
+    def __call__(self, worker_id: int) -> None:
+        for number in _STOP_SIGNALS:
+            signal.signal(number, signal.SIG_IGN)
+        threading.Thread(target=self._watch, args=(os.getppid(),), daemon=True).start()
+
+    def _watch(self, parent: int) -> None:
+        while os.getppid() == parent and not self._cut.value:
+            time.sleep(_POLL_SECONDS)
+        os._exit(0)

@@ -1,0 +1,102 @@
+"""Walks the members of a tar stream, forwards only, from any member's offset.
+
+The standard library's `tarfile` is several times slower per member, remembers every member it has passed,
+and takes most cut-off archives for complete ones.
+"""
+
+from collections.abc import Iterator
+from typing import BinaryIO, NamedTuple
+
+BLOCK = 512
+_END_MARKER = bytes(BLOCK)
+_MAX_EXTENDED_HEADER_BYTES = 1 << 20
+_FILE, _LINK, _PAX, _LONG_NAME, _LONG_LINK = b"0\x007", b"12", b"x", b"L", b"K"
+
+
+class DamagedTar(Exception):
+    """The archive cannot be read past this point."""
+
+
+class Member(NamedTuple):
+    name: str
+    size: int
+    offset: int  # of its first header: a walk can start here
+    is_link: bool
+
+
+class TarWalker:
+    def __init__(self, stream: BinaryIO, offset: int = 0) -> None:
+        self._stream = stream
+        self._offset = 0
+        self._skip_to(offset)
+
+    def __iter__(self) -> Iterator[Member]:
+        """Files and links. Call `read(member.size)` for a member's content before asking for the next."""
+        start, extended = self._offset, {}
+        while (header := self.read(BLOCK)) != _END_MARKER:
+            kind, size = header[156:157], self._checked_size(header)
+            if kind in (_PAX, _LONG_NAME, _LONG_LINK):
+                extended |= self._read_extended(kind, size)
+                continue
+            size = int(extended.get(b"size", size))
+            end = self._offset + size + -size % BLOCK
+            if kind in _FILE or kind in _LINK:
+                name = extended.get(b"path") or _name(header)
+                yield Member(name.decode(errors="replace"), size, start, kind in _LINK)
+            self._skip_to(end)
+            start, extended = end, {}
+
+    def read(self, size: int) -> bytes:
+        data = self._stream.read(size)
+        self._offset += len(data)
+        if len(data) < size:
+            raise DamagedTar("it is cut off")
+        return data
+
+    def _skip_to(self, offset: int) -> None:
+        if self._stream.seekable():
+            self._offset = self._stream.seek(offset)
+        while self._offset < offset:
+            self.read(min(offset - self._offset, 1 << 20))
+
+    def _checked_size(self, header: bytes) -> int:
+        try:
+            # The checksum is taken with its own eight bytes as spaces.
+            if _number(header[148:156]) == sum(header) - sum(header[148:156]) + 8 * ord(" "):
+                return _number(header[124:136])
+        except ValueError:
+            pass
+        raise DamagedTar(f"there is no tar header at byte {self._offset - BLOCK}")
+
+    def _read_extended(self, kind: bytes, size: int) -> dict[bytes, bytes]:
+        if size > _MAX_EXTENDED_HEADER_BYTES:
+            raise DamagedTar(f"an extended header claims {size} bytes")
+        data = self.read(size + -size % BLOCK)[:size]
+        if kind != _PAX:
+            return {b"path": data.rstrip(b"\0")} if kind == _LONG_NAME else {}
+        fields = {}
+        while data:  # records of the form "LENGTH key=value\n"
+            length, _, _ = data[:20].partition(b" ")
+            if not length.isdigit() or int(length) <= len(length):
+                raise DamagedTar(f"the extended header before byte {self._offset} is malformed")
+            key, _, value = data[len(length) + 1 : int(length) - 1].partition(b"=")
+            if key == b"path" or (key == b"size" and value.isdigit()):
+                fields[key] = value
+            data = data[int(length) :]
+        return fields
+
+
+def _number(field: bytes) -> int:
+    if field[0] == 0x80:  # GNU's binary form, for 8 GiB and more
+        return int.from_bytes(field[1:])
+    number = int(field.strip(b" \0") or b"0", 8)
+    if number < 0:
+        raise ValueError(field)
+    return number
+
+
+def _name(header: bytes) -> bytes:
+    name = header[:100].partition(b"\0")[0]
+    if header[345] and header[257:263] == b"ustar\0":
+        return header[345:500].partition(b"\0")[0] + b"/" + name
+    return name
