@@ -31,7 +31,7 @@ class Background:
                 raise ImageError(f"{name} must be an integer from 0 to 255, not {getattr(self, name)!r}")
 
     def behind(self, image: Image.Image) -> Image.Image:
-        """Blend an RGBA image over this background. The arithmetic is the official one: any other rounds differently."""
+        """Blend an RGBA image over this background, with the official arithmetic: any other rounds differently."""
         pixels = np.asarray(image)
         alpha = pixels[..., 3:].astype(np.float32) / 255
         return Image.fromarray((alpha * pixels[..., :3] + (1 - alpha) * self._levels(*image.size)).astype(np.uint8))

@@ -84,7 +84,7 @@ class VisionEncoder(nn.Module):
             raise ImageError(f"pixel_values is {pixel_values.dtype}: pass it through ImageProcessor.normalize first")
         if (uneven := (grids[:, 1:] % config.merge_kernel_size).any(1)).any():
             raise ImageError(
-                f"the grid {grids[uneven][0].tolist()} is not a multiple of merge_kernel_size {config.merge_kernel_size}"
+                f"the grid {grids[uneven][0].tolist()} is no multiple of merge_kernel_size {config.merge_kernel_size}"
             )
         if (frames := grids[:, 0].max(initial=0)) > config.init_pos_emb_time:
             raise ImageError(f"an item has {frames} frames, and init_pos_emb_time allows {config.init_pos_emb_time}")
