@@ -2,6 +2,19 @@
 
 from k3lab.datamodules.batch import Batch
 from k3lab.datamodules.config import DataConfig, Source
+from k3lab.datamodules.encoding import Encoded, encode_prompt
 from k3lab.datamodules.errors import DataError
+from k3lab.datamodules.module import CaptionedImage, PackedDataModule
+from k3lab.datamodules.tokenizer import Tokenizer
 
-__all__ = ["Batch", "DataConfig", "DataError", "Source"]
+__all__ = [
+    "Batch",
+    "CaptionedImage",
+    "DataConfig",
+    "DataError",
+    "Encoded",
+    "PackedDataModule",
+    "Source",
+    "Tokenizer",
+    "encode_prompt",
+]

@@ -46,7 +46,7 @@ class Batch:
     loss_mask: Tensor
     token_mask: Tensor
     document_offsets: Tensor
-    pixel_values: _NormalizedOnRead = _NormalizedOnRead()  # noqa: RUF009 (a descriptor, not a shared default)
+    pixel_values: _NormalizedOnRead = _NormalizedOnRead()
     grid_thws: Tensor | None = None
     target_bytes: int = 0
     normalize: Callable[[Tensor], Tensor] | None = None

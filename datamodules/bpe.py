@@ -4,7 +4,8 @@ import heapq
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from functools import cache
 from itertools import pairwise
 from typing import Any
 
@@ -15,13 +16,19 @@ _LONGEST_WORD = 64  # in bytes; longer ones are data rather than language, and s
 Pair = tuple[int, int]
 
 
-def train_bpe(texts: Iterable[str], size: int) -> dict[str, Any]:
-    """A vocabulary of the 256 bytes and the commonest merges: `size` tokens, or fewer if the text runs out."""
+def count_words(texts: Iterable[str]) -> Counter[str]:
     pattern = _python_pattern()
     counts: Counter[str] = Counter()
     for text in texts:
         counts.update(pattern.findall(text))
-    words = {data: count for word, count in counts.items() if len(data := word.encode()) <= _LONGEST_WORD}
+    return counts
+
+
+def train_bpe(counts: Mapping[str, int], size: int) -> dict[str, Any]:
+    """A vocabulary of the 256 bytes and the commonest merges: `size` tokens, or fewer if the words run out."""
+    words = {
+        data: count for word, count in counts.items() if len(data := word.encode(errors="replace")) <= _LONGEST_WORD
+    }
     tokens, merges = _learn_merges(words, size)
     regex = _WORDS.format(letter=r"[\p{L}\p{M}]", digit=r"\p{N}", other=r"[^\s\p{L}\p{M}\p{N}]")
     split = {"type": "Split", "pattern": {"Regex": regex}, "behavior": "Isolated", "invert": False}
@@ -35,6 +42,7 @@ def train_bpe(texts: Iterable[str], size: int) -> dict[str, Any]:
     }
 
 
+@cache
 def _python_pattern() -> re.Pattern[str]:
     """The same split for `re`, which has no Unicode categories."""
     marks = "".join(chr(code) for code in range(0x10000) if unicodedata.category(chr(code))[0] == "M")

@@ -46,7 +46,7 @@ class DataConfig:
         num_workers: Processes of each rank that decode images and build batches. It never changes the batches.
         shuffle_buffer: Samples of each source that are shuffled together.
         max_image_patches: Larger pictures are scaled down to about this many patches (four make one token).
-            None keeps the image processor's own limit.
+            None allows half a row, or the image processor's own limit if that is lower.
         max_bad_share: The run stops when more than this share of a source's samples had to be skipped.
     """
 

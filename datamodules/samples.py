@@ -127,7 +127,7 @@ class Sample:
 
     @classmethod
     def from_chat(cls, chat: Any, files: Mapping[str, bytes], metadata: dict[str, Any] | None = None) -> Self:
-        """From the OpenAI form, where a picture is the part `{"type": "image", "file": NAME}` and NAME is in `files`."""
+        """From the OpenAI form. A picture is the part `{"type": "image", "file": NAME}`, with NAME in `files`."""
         messages = _expect(_expect(chat, dict, "a conversation").get("messages"), list, "messages")
         return cls(
             messages=[_read_message(message, files) for message in messages],

@@ -35,6 +35,10 @@ class Lifeline:
         # At exit, multiprocessing sends SIGTERM to its children and waits for them. This runs just before.
         Finalize(self, setattr, (self._cut, "value", 1), exitpriority=0)
 
+    def cut(self) -> None:
+        """End any worker that is still running."""
+        self._cut.value = 1
+
     def __call__(self, worker_id: int) -> None:
         for number in _STOP_SIGNALS:
             signal.signal(number, signal.SIG_IGN)

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 import tokenizers
 
-from k3lab.datamodules.bpe import train_bpe
+from k3lab.datamodules.bpe import count_words, train_bpe
 from k3lab.datamodules.errors import DataError
 from k3lab.datamodules.files import write_atomically
 
@@ -54,11 +54,15 @@ class Tokenizer:
     @classmethod
     def train(cls, texts: Iterable[str], vocab_size: int) -> Self:
         """A byte-level BPE of `vocab_size` tokens with the special ones, or fewer if the text has no more to merge."""
+        return cls.from_word_counts(count_words(texts), vocab_size)
+
+    @classmethod
+    def from_word_counts(cls, counts: Mapping[str, int], vocab_size: int) -> Self:
         if vocab_size < MIN_VOCAB_SIZE:
             raise DataError(
                 f"vocab_size must be at least {MIN_VOCAB_SIZE} to hold the bytes and special tokens, got {vocab_size}"
             )
-        return cls(train_bpe(texts, vocab_size - len(SPECIAL_TOKENS)))
+        return cls(train_bpe(counts, vocab_size - len(SPECIAL_TOKENS)))
 
     @classmethod
     def from_json(cls, text: str) -> Self:

@@ -1,0 +1,74 @@
+"""A tokenised sample whose pictures are not decoded yet, and how it is cut to fit a row."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from k3lab.datamodules.errors import DataError
+from k3lab.datamodules.samples import Media
+
+
+class Item(NamedTuple):
+    """A picture, or one clip of a video. Its media block is the tokens `start:end`."""
+
+    media: Media
+    grid: tuple[int, int, int]
+    first_frame: int
+    start: int
+    end: int
+
+
+@dataclass(slots=True)
+class Document:
+    """`table` is [3, tokens] int32: each token's id, whether it is a target, and the bytes that it spells."""
+
+    table: np.ndarray
+    items: list[Item]
+    is_prose: bool = False  # text alone, which loses little by a cut
+    source: str = ""
+    name: str = ""
+
+    def __len__(self) -> int:
+        return self.table.shape[1]
+
+    @property
+    def ids(self) -> np.ndarray:
+        return self.table[0]
+
+    @property
+    def is_target(self) -> np.ndarray:
+        return self.table[1].astype(bool)
+
+    def piece(self, start: int, end: int) -> "Document":
+        items = [
+            item._replace(start=item.start - start, end=item.end - start)
+            for item in self.items
+            if start <= item.start and item.end <= end
+        ]
+        return Document(self.table[:, start:end], items, self.is_prose, self.source, self.name)
+
+    def cut(self, seq_len: int) -> list["Document"]:
+        """Pieces of at most `seq_len` tokens. They overlap by one token, since a first token is never a target.
+
+        A media block stays whole, and with the first word that follows it. A piece with no target teaches
+        nothing and is left out.
+        """
+        if len(self) <= seq_len:
+            return [self]
+        pieces, start, is_target = [], 0, self.is_target
+        while start < len(self) - 1:
+            end = min(start + seq_len, len(self))
+            for item in self.items:
+                inseparable = item.end + int(is_target[item.end : item.end + 1].any())
+                if item.start < end < inseparable:
+                    if item.start <= start + 1:
+                        raise DataError(
+                            f"a picture needs {inseparable - start} tokens in one row, and data.seq_len is {seq_len}: "
+                            "raise it, or lower data.max_image_patches"
+                        )
+                    end = item.start
+            if is_target[start + 1 : end].any():
+                pieces.append(self.piece(start, end))
+            start = end - 1
+        return pieces

@@ -1,0 +1,167 @@
+"""Segments to token ids, the same way for training and for generation."""
+
+import io
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from k3lab.datamodules.documents import Document, Item
+from k3lab.datamodules.errors import DataError
+from k3lab.datamodules.rendering import Segment, Special, render, render_chat, render_document, render_reply_prefix
+from k3lab.datamodules.samples import EFFORTS, Media, Message, Sample
+from k3lab.datamodules.tokenizer import MEDIA_BEGIN, MEDIA_CONTENT, MEDIA_END, Tokenizer
+from k3lab.vision import Frame, ImageProcessor, image_size, open_image, read_video
+from k3lab.vision.images import ImageSource
+
+NO_VISION = "this model has no vision encoder and cannot take pictures"
+_CLIP_MARKUP_TOKENS = 32  # enough for a clip's timestamp, label and special tokens
+
+
+class Encoded(NamedTuple):
+    """A prompt. `processor.normalize(patches)` gives the model's `pixel_values`."""
+
+    ids: list[int]
+    patches: Tensor | None  # uint8 [patches, 3, p, p]
+    grid_thws: Tensor | None
+
+
+class _Block(NamedTuple):
+    timestamp: str
+    label: str
+    grid: tuple[int, int, int]
+    first_frame: int
+
+
+@dataclass(frozen=True)
+class Encoder:
+    """Pictures are only measured here; `patchify` decodes them.
+
+    A video of more than `max_video_tokens` keeps as many evenly spaced clips as fit.
+    """
+
+    tokenizer: Tokenizer
+    processor: ImageProcessor | None
+    max_video_tokens: int | None = None
+
+    def encode(self, sample: Sample) -> Document:
+        document = self.encode_segments(render(sample))
+        document.is_prose = not sample.messages and not document.items
+        return document
+
+    def encode_segments(self, segments: Iterable[Segment]) -> Document:
+        special = self.tokenizer.special_ids
+        ids: list[int] = []
+        items: list[Item] = []
+        targets: list[tuple[int, int, str]] = []
+        for value, is_target in segments:
+            start = len(ids)
+            if isinstance(value, Media):
+                for block in self._blocks(value):
+                    start = len(ids)
+                    ids += [*self.tokenizer.encode(block.timestamp), special[MEDIA_BEGIN]]
+                    ids += [*self.tokenizer.encode(block.label), special[MEDIA_CONTENT]]
+                    ids += [self.tokenizer.media_pad_id] * self._vision.num_tokens(block.grid) + [special[MEDIA_END]]
+                    items.append(Item(value, block.grid, block.first_frame, start, len(ids)))
+                continue
+            ids += [special[value.value]] if isinstance(value, Special) else self.tokenizer.encode(value)
+            if is_target and len(ids) > start:
+                targets.append((start, len(ids), "" if isinstance(value, Special) else value))
+
+        table = np.zeros((3, len(ids)), np.int32)
+        table[0] = ids
+        for start, end, text in targets:
+            table[1, start:end] = 1
+            if text:
+                table[2, start:end] = sizes = self.tokenizer.token_bytes[table[0, start:end]]
+                # A tokenizer that normalises text spells it differently; the total is that of the original.
+                table[2, end - 1] += len(text.encode()) - sizes.sum()
+        return Document(table, items)
+
+    def patchify(self, items: Sequence[Item]) -> list[Tensor]:
+        """Each item's uint8 patches. Raises ImageError for a picture that its header did not show to be damaged."""
+        patches, videos = [], {}
+        for item in items:
+            if item.media.is_video:
+                if item.media not in videos:
+                    videos = {item.media: self._frames(item.media)}
+                frames = videos[item.media][item.first_frame : item.first_frame + item.grid[0]]
+                cut, grid = self._vision.patchify([frame.image for frame in frames])
+            else:
+                cut, grid = self._vision.patchify(item.media.data)
+            if grid != item.grid:
+                raise DataError(f"a picture's header gives the patch grid {item.grid}, but its pixels give {grid}")
+            patches.append(cut)
+        return patches
+
+    @property
+    def _vision(self) -> ImageProcessor:
+        if self.processor is None:
+            raise DataError(NO_VISION)
+        return self.processor
+
+    def _frames(self, video: Media) -> list[Frame]:
+        return read_video(video.data, self._vision.sample_fps)
+
+    def _blocks(self, media: Media) -> Iterator[_Block]:
+        if not media.is_video:
+            size = image_size(media.data)
+            yield _Block("", image_label(*size), self._vision.grid(*size), 0)
+            return
+        frames, length = self._frames(media), self._vision.temporal_merge_kernel_size
+        width, height = frames[0].image.size
+        firsts = list(range(0, len(frames), length))
+        if self.max_video_tokens is not None:
+            per_clip = self._vision.num_tokens(self._vision.grid(width, height)) + _CLIP_MARKUP_TOKENS
+            count = min(len(firsts), max(1, self.max_video_tokens // per_clip))
+            firsts = [firsts[(2 * index + 1) * len(firsts) // (2 * count)] for index in range(count)]
+        for first in firsts:
+            grid = self._vision.grid(width, height, min(length, len(frames) - first))
+            yield _Block(_timestamp(frames[first].time), f"video {width}x{height}", grid, first)
+
+
+def image_label(width: int, height: int) -> str:
+    return f"image {width}x{height}"
+
+
+def _timestamp(seconds: float) -> str:
+    minutes, milliseconds = divmod(round(seconds * 1000), 60_000)
+    return f"{minutes // 60:02d}:{minutes % 60:02d}:{milliseconds / 1000:06.3f}"
+
+
+def encode_prompt(
+    tokenizer: Tokenizer,
+    processor: ImageProcessor | None,
+    text: str,
+    images: Sequence[ImageSource] = (),
+    effort: str | None = None,
+    chat: bool = False,
+) -> Encoded:
+    """The pictures and then the text, exactly as a training sample would begin.
+
+    Plainly, the model continues the text: after a picture and no text comes its caption. With `chat`, they are
+    a user's message that the model answers. An `effort` implies `chat`, and lets the model think first.
+    """
+    if effort is not None and effort not in EFFORTS:
+        raise DataError(f"effort must be one of {', '.join(EFFORTS)}, got {effort!r}")
+    encoder = Encoder(tokenizer, processor)
+    parts: list[str | Media] = [*(_as_media(image) for image in images), text]
+    if chat or effort:
+        segments = [*render_chat([Message("user", parts)], effort=effort), *render_reply_prefix(effort)]
+    else:
+        segments = list(render_document(parts))
+    document = encoder.encode_segments(segments)
+    if not document.items:
+        return Encoded(document.ids.tolist(), None, None)
+    grids = torch.tensor([item.grid for item in document.items])
+    return Encoded(document.ids.tolist(), torch.cat(encoder.patchify(document.items)), grids)
+
+
+def _as_media(image: ImageSource) -> Media:
+    """Uncompressed TIFF is quick to write and keeps every pixel, transparency included."""
+    file = io.BytesIO()
+    open_image(image).save(file, "TIFF")
+    return Media(file.getvalue(), "tiff")

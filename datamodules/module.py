@@ -1,0 +1,238 @@
+"""The LightningDataModule: shards in, packed batches out, and a position that survives a restart."""
+
+import json
+import logging
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, suppress
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+from lightning.pytorch import LightningDataModule
+from PIL import Image
+
+from k3lab.datamodules.batch import Batch
+from k3lab.datamodules.builtin import is_builtin, resolve
+from k3lab.datamodules.config import DataConfig
+from k3lab.datamodules.encoding import NO_VISION, Encoder
+from k3lab.datamodules.errors import DataError
+from k3lab.datamodules.loader import Ledger, deliver
+from k3lab.datamodules.locations import find_shards
+from k3lab.datamodules.planning import Planner
+from k3lab.datamodules.samples import Sample
+from k3lab.datamodules.shards import read_shard
+from k3lab.datamodules.tokenizer import Tokenizer
+from k3lab.datamodules.vocabulary import train_tokenizer
+from k3lab.vision import ImageError, ImageProcessor, open_image
+
+log = logging.getLogger(__name__)
+
+STATE_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class CaptionedImage:
+    name: str
+    image: Image.Image
+    caption: str
+    metadata: dict[str, Any]
+
+
+class BatchLoader:
+    """Not a DataLoader, so that Lightning adds no sampler: the batches are already this rank's."""
+
+    def __init__(self, batches: Callable[[], Iterator[Batch]]) -> None:
+        self._batches = batches
+
+    def __iter__(self) -> Iterator[Batch]:
+        return self._batches()
+
+
+class PackedDataModule(LightningDataModule):
+    """Streams WebDataset shards as packed batches. The training stream is endless, so bound a run by steps.
+
+    Args:
+        vocab_size: The size of the BPE to train, when neither `tokenizer` nor `config.tokenizer` gives one.
+        image_processor: None for a model without vision. `self.image_processor` is this one with the data's
+            patch limit, and is the one to generate with.
+        work_dir: Where the tokenizer is kept, as `tokenizer.json`. Without it, every process trains the same one.
+    """
+
+    def __init__(
+        self,
+        config: DataConfig,
+        *,
+        vocab_size: int,
+        tokenizer: Tokenizer | None = None,
+        image_processor: ImageProcessor | None = None,
+        seed: int = 0,
+        work_dir: str | Path | None = None,
+    ) -> None:
+        super().__init__()
+        self.config, self.vocab_size, self.seed = config, vocab_size, seed
+        self.image_processor = image_processor and _limit_patches(image_processor, config)
+        self._given_tokenizer = tokenizer
+        self._tokenizer_file = None if work_dir is None else Path(work_dir) / "tokenizer.json"
+        self._position: str | None = None  # after the last batch that was consumed
+        self._loaded: dict[str, Any] | None = None
+        self._warned: set[str] = set()
+
+    def check(self) -> None:
+        """Refuse what can be known quickly: missing shards, files that are no shards, an unreadable tokenizer."""
+        if self._given_tokenizer is None and self.config.tokenizer is not None:
+            self._given_tokenizer = Tokenizer.from_file(self.config.tokenizer)
+        for split in ("train", "val"):
+            for source in self.config.sources(split).values():
+                for pattern in source.patterns:
+                    try:
+                        self._check_pattern(pattern, split, source.text)
+                    except DataError as error:
+                        raise DataError(f"data.{split}: {error}") from None
+
+    def _check_pattern(self, pattern: str, split: str, text: str | None) -> None:
+        has_pictures = pattern.startswith("builtin:icons")
+        if not is_builtin(pattern):
+            shards = find_shards(pattern, split)
+            for shard in dict.fromkeys([shards[0], shards[-1]]):  # a wrong range of URLs shows at one of its ends
+                with closing(read_shard(shard)) as records:
+                    for record in islice(records, 1):
+                        with suppress(DataError):  # one bad sample is no reason to refuse
+                            has_pictures |= bool(Sample.from_record(record, text).media)
+        if has_pictures and self.image_processor is None:
+            raise DataError(f"{pattern} holds pictures, but {NO_VISION}")
+
+    def prepare_data(self) -> None:
+        for split in ("train", "val"):
+            self._shards(split)
+        if self._tokenizer_file is not None:
+            self.tokenizer.save(self._tokenizer_file)
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        if self._given_tokenizer is not None:
+            return self._given_tokenizer
+        if self.config.tokenizer is not None:
+            return Tokenizer.from_file(self.config.tokenizer)
+        if self._tokenizer_file is not None and self._tokenizer_file.exists():
+            return Tokenizer.from_file(self._tokenizer_file)
+        return train_tokenizer(self.config.sources("train"), self._shards("train"), self.vocab_size)
+
+    def data_rank(self) -> tuple[int, int]:
+        """This process's number among those that read different data, and how many those are."""
+        return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+
+    def train_dataloader(self) -> BatchLoader:
+        """Each iteration continues after the last batch that was consumed."""
+        return BatchLoader(self._training_batches)
+
+    def val_dataloader(self) -> BatchLoader | list[BatchLoader]:
+        """Each sample once over all ranks. To even out the ranks, a last batch may be all padding."""
+        return BatchLoader(self._validation_batches) if self.config.sources("val") else []
+
+    def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
+        # Lightning fetches a batch ahead, so only now is this one certain to be trained on.
+        if isinstance(batch, Batch) and batch.position is not None:
+            self._position = batch.position
+        return batch
+
+    def val_samples(self, limit: int) -> list[CaptionedImage]:
+        """The first `limit` captioned pictures of the validation data, the same on every rank."""
+        with closing(self._captioned_images()) as images:
+            return list(islice(images, limit))
+
+    def counters(self) -> dict[str, int]:
+        """`SOURCE/passes`, `/samples`, `/skipped` and `/tokens`, as this rank has read them for training."""
+        return json.loads(self._position)["counters"] if self._position else {}
+
+    def state_dict(self) -> dict[str, Any]:
+        """Every rank's position. All ranks must call it, as they do in `Trainer.save_checkpoint`."""
+        if self._position is None and self._loaded is not None:
+            return self._loaded
+        rank, ranks = self.data_rank()
+        gathered: list[Any] = [(rank, self._position)]
+        if dist.is_initialized():
+            gathered = [None] * dist.get_world_size()
+            dist.all_gather_object(gathered, (rank, self._position))
+        return {"format": STATE_FORMAT, "positions": [dict(gathered)[index] for index in range(ranks)]}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if state_dict.get("format") != STATE_FORMAT:
+            raise DataError(f"the data position has format {state_dict.get('format')}, and this reads {STATE_FORMAT}")
+        self._loaded, self._position = state_dict, None
+
+    def _shards(self, split: str) -> dict[str, list[str]]:
+        return {name: resolve(source.patterns, split) for name, source in self.config.sources(split).items()}
+
+    def _planner(self, split: str) -> Planner:
+        encoder = Encoder(self.tokenizer, self.image_processor, max_video_tokens=self.config.seq_len * 3 // 4)
+        sources = self.config.sources(split)
+        return Planner(self.config, sources, self._shards(split), encoder, self.seed, *self.data_rank())
+
+    @property
+    def _pins_memory(self) -> bool:
+        return self.trainer is not None and self.trainer.strategy.root_device.type == "cuda"
+
+    def _training_batches(self) -> Iterator[Batch]:
+        planner = self._planner("train")
+        fingerprint = planner.fingerprint()
+        start = self._start(planner, fingerprint)
+        ledger = Ledger(self.config.max_bad_share, self._warned, start.get("failures"))
+        with closing(deliver(planner, partial(planner.training, start.get("stream")), self._pins_memory)) as deliveries:
+            for delivery in deliveries:
+                counters = {
+                    f"{name}/{count}": getattr(tally, count)
+                    for name, tally in ledger.enter(delivery).items()
+                    for count in ("passes", "samples", "skipped", "tokens")
+                }
+                position = {"stream": delivery.position, "failures": ledger.failures, "counters": counters}
+                delivery.batch.position = json.dumps({"fingerprint": fingerprint, **position})
+                if self.trainer is None:  # in a loop of the user's own, a batch given out is consumed
+                    self._position = delivery.batch.position
+                yield delivery.batch
+
+    def _start(self, planner: Planner, fingerprint: str) -> dict[str, Any]:
+        if self._position is not None:
+            own = json.loads(self._position)
+            saved, ranks = [own], planner.ranks
+        elif self._loaded is not None and all(self._loaded["positions"]):
+            saved = [json.loads(position) for position in self._loaded["positions"]]
+            own, ranks = saved[planner.rank % len(saved)], len(saved)
+        else:
+            return {}
+        if ranks == planner.ranks and own["fingerprint"] == fingerprint:
+            return own
+        if planner.rank == 0:
+            change = f"with {ranks} ranks, and there are now {planner.ranks}"
+            log.warning(
+                "The data position was saved %s. Every source starts its next pass, in a new order.",
+                change if ranks != planner.ranks else "with other shards or data settings",
+            )
+        passes = {name: max(old["counters"].get(f"{name}/passes", -1) for old in saved) for name in planner.sources}
+        sources = {name: {"place": {"pass_index": index + 1}} for name, index in passes.items()}
+        return {"stream": {"round": 0, "rows": 0, "sources": sources}}
+
+    def _validation_batches(self) -> Iterator[Batch]:
+        planner = self._planner("val")
+        ledger = Ledger(self.config.max_bad_share, self._warned)
+        with closing(deliver(planner, planner.validation, self._pins_memory)) as deliveries:
+            for delivery in deliveries:
+                ledger.enter(delivery)
+                yield delivery.batch
+
+    def _captioned_images(self) -> Generator[CaptionedImage, None, None]:
+        sources = self.config.sources("val")
+        for name, shards in self._shards("val").items():
+            for record in (record for shard in shards for record in read_shard(shard)):
+                with suppress(DataError, ImageError):  # the validation stream counts and names bad samples
+                    sample = Sample.from_record(record, sources[name].text)
+                    if sample.caption is not None and not sample.media[0].is_video:
+                        image = open_image(sample.media[0].data)
+                        yield CaptionedImage(record.name, image, sample.caption, sample.metadata)
+
+
+def _limit_patches(processor: ImageProcessor, config: DataConfig) -> ImageProcessor:
+    half_a_row = config.seq_len // 2 * processor.merge_kernel_size**2
+    return replace(processor, in_patch_limit=config.max_image_patches or min(processor.in_patch_limit, half_a_row))

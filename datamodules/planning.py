@@ -1,0 +1,219 @@
+"""Decides what goes into every batch, without decoding a pixel: mixing, packing and the stream's position.
+
+One planner serves all of a rank's workers, which is why their number cannot change the batches.
+"""
+
+import hashlib
+import json
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, closing
+from dataclasses import asdict, dataclass, field
+from itertools import islice
+from pathlib import Path
+from random import Random
+from typing import Any
+
+from k3lab.datamodules.config import DataConfig, Source
+from k3lab.datamodules.documents import Document
+from k3lab.datamodules.encoding import NO_VISION, Encoder
+from k3lab.datamodules.errors import DataError
+from k3lab.datamodules.order import Order, Place
+from k3lab.datamodules.packing import Row, pack, row_length
+from k3lab.datamodules.samples import Sample
+from k3lab.datamodules.shards import Record, read_shard
+from k3lab.datamodules.tally import Tally
+from k3lab.vision import ImageError
+
+# Documents are packed in rounds, and nothing is left over between two. A position is therefore the sources'
+# places at the start of a round, and the number of its rows that were used.
+ROUND_ROWS = 64
+MAX_ROUND_BYTES = 256 << 20
+
+
+@dataclass
+class Plan:
+    """One batch before its pictures are decoded. Too few rows are made up with padding."""
+
+    rows: list[Row]
+    tallies: dict[str, Tally]  # of all that has been read, which is up to a round ahead of these rows
+    reports: list[str]  # the samples skipped since the last plan
+    source: str | None = None
+    position: dict[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class Planner:
+    """`sources` and `shards` have the same names; `shards` holds what each source's patterns resolved to."""
+
+    config: DataConfig
+    sources: dict[str, Source]
+    shards: dict[str, list[str]]
+    encoder: Encoder
+    seed: int
+    rank: int
+    ranks: int
+
+    def training(self, position: dict[str, Any] | None) -> Generator[Plan, None, None]:
+        """Endless."""
+        reports: list[str] = []
+        saved = position or {"round": 0, "rows": 0, "sources": {}}
+        with ExitStack() as stack:
+            feeds = [
+                stack.enter_context(closing(_Feed(self, name, saved["sources"].get(name, {}), reports)))
+                for name in self.sources
+            ]
+            rows = islice(self._training_rows(feeds, saved["round"]), saved["rows"], None)
+            while True:
+                taken = list(islice(rows, self.config.batch_size))
+                tallies = {feed.name: Tally(**vars(feed.tally)) for feed in feeds}
+                yield Plan([row for row, _ in taken], tallies, reports[:], position=taken[-1][1])
+                reports.clear()
+
+    def _training_rows(self, feeds: list["_Feed"], number: int) -> Iterator[tuple[Row, dict[str, Any]]]:
+        seq_len = self.config.seq_len
+
+        def due() -> _Feed:
+            return min(feeds, key=lambda feed: feed.tally.tokens / feed.weight)
+
+        while True:
+            start = {feed.name: feed.state() for feed in feeds}
+            drawn, first_pass = _Round(seq_len), due().next_pass()
+            # With one source, a pass ends its round, so that no sample returns before all have had their turn.
+            # In a mixture, a small source would make every round short and wasteful.
+            while not drawn.is_full and (len(feeds) > 1 or feeds[0].next_pass() == first_pass):
+                drawn.add(due().take())
+            rows = pack(drawn.documents, seq_len)
+            Random(f"{self.seed}/{number}/{self.rank}").shuffle(rows)
+            emptiest = rows.pop(min(range(len(rows)), key=lambda index: row_length(rows[index])))
+            while len(due().peek()) <= seq_len - row_length(emptiest):
+                emptiest.append(due().take())
+            for used, row in enumerate([*rows, emptiest], 1):
+                yield row, {"round": number, "rows": used, "sources": start}
+            number += 1
+
+    def validation(self) -> Generator[Plan, None, None]:
+        """Every rank plans the whole set and keeps its turns, so all get the same number of batches untold."""
+        tallies = {name: Tally() for name in self.sources}
+        reports: list[str] = []
+        count = 0
+        for name, tally in tallies.items():
+            rows = self._validation_rows(name, tally, reports)
+            while taken := list(islice(rows, self.config.batch_size)):
+                if count % self.ranks == self.rank:
+                    yield Plan(taken, tallies, reports[:], name)
+                    reports.clear()
+                count += 1
+        if 0 < count % self.ranks <= self.rank:
+            yield Plan([], tallies, reports, name)
+
+    def _validation_rows(self, name: str, tally: Tally, reports: list[str]) -> Iterator[Row]:
+        drawn = _Round(self.config.seq_len)
+        for shard in self.shards[name]:
+            for record in read_shard(shard):
+                tally.samples += 1
+                for piece in self.pieces(name, record, 0, tally, reports):
+                    drawn.add(piece)
+                    if drawn.is_full:
+                        yield from pack(drawn.documents, drawn.seq_len)
+                        drawn = _Round(drawn.seq_len)
+        if tally.samples == tally.skipped:
+            raise tally.error(f"the validation source {name} has no usable sample")
+        yield from pack(drawn.documents, drawn.seq_len)
+
+    def pieces(self, name: str, record: Record, turn: int, tally: Tally, reports: list[str]) -> list[Document]:
+        """A sample cut to fit rows. A bad one is counted and reported, and has no pieces."""
+        try:
+            sample = Sample.from_record(record, self.sources[name].text, turn)
+            if self.encoder.processor is not None or not sample.media:
+                document = self.encoder.encode(sample)
+                document.source, document.name = name, record.name
+                return document.cut(self.config.seq_len)
+        except (DataError, ImageError) as error:
+            reports.append(f"{record.name}: {error}")
+            tally.skip(reports[-1])
+            tally.judge(name, self.config.max_bad_share)
+            return []
+        raise DataError(f"{record.name} holds a picture, but {NO_VISION}")
+
+    def fingerprint(self) -> str:
+        """Of everything that gives a position its meaning. Shards may move, and batch size and workers change."""
+        files = {name: [_identify(shard) for shard in shards] for name, shards in self.shards.items()}
+        sources = [(name, float(source.weight), source.text, files[name]) for name, source in self.sources.items()]
+        processor = self.encoder.processor and self.encoder.processor.to_dict()
+        settings = self.seed, self.config.seq_len, self.config.shuffle_buffer
+        return hashlib.sha256(
+            json.dumps([sources, settings, processor, self.encoder.tokenizer.to_json()]).encode()
+        ).hexdigest()
+
+
+def _identify(shard: str) -> Any:
+    path = Path(shard)
+    # A URL's query is often a signature that is renewed.
+    return (path.name, path.stat().st_size) if path.is_absolute() else shard.partition("?")[0]
+
+
+@dataclass
+class _Round:
+    seq_len: int
+    documents: list[Document] = field(default_factory=list)
+    tokens: int = 0
+    size: int = 0
+
+    def add(self, document: Document) -> None:
+        self.documents.append(document)
+        self.tokens += len(document)
+        self.size += sum(len(item.media.data) for item in document.items)
+
+    @property
+    def is_full(self) -> bool:
+        return self.tokens >= (ROUND_ROWS - 0.5) * self.seq_len or self.size >= MAX_ROUND_BYTES
+
+
+class _Feed:
+    """The pieces of one source, pass after pass. It always holds the sample that comes next."""
+
+    def __init__(self, planner: Planner, name: str, state: dict[str, Any], reports: list[str]) -> None:
+        self.name, self.weight = name, planner.sources[name].weight
+        self.tally = Tally(**state.get("tally", {}))
+        self._planner, self._reports = planner, reports
+        self._samples = self._read(Place(**state.get("place", {})))
+        self._place, self._pieces = next(self._samples)
+        self._taken = state.get("taken", 0)
+
+    def _read(self, place: Place) -> Generator[tuple[Place, list[Document]], None, None]:
+        planner = self._planner
+        seed = f"{planner.seed}/{self.name}"
+        order = Order(planner.shards[self.name], seed, planner.config.shuffle_buffer, planner.rank, planner.ranks)
+        last_useful_pass = place.pass_index
+        # In as many passes as there are ranks, this rank has its turn at every sample.
+        while place.pass_index <= last_useful_pass + planner.ranks:
+            self.tally.passes = place.pass_index
+            with closing(order.read_pass(place)) as records:
+                for found, record in records:
+                    self.tally.samples += 1
+                    if pieces := planner.pieces(self.name, record, place.pass_index, self.tally, self._reports):
+                        last_useful_pass = place.pass_index
+                        yield found, pieces
+            place = Place(place.pass_index + 1)
+        raise self.tally.error(f"the training source {self.name} has no usable sample")
+
+    def peek(self) -> Document:
+        return self._pieces[self._taken]
+
+    def next_pass(self) -> int:
+        return self._place.pass_index
+
+    def take(self) -> Document:
+        piece = self.peek()
+        self.tally.tokens += len(piece)
+        self._taken += 1
+        if self._taken == len(self._pieces):
+            (self._place, self._pieces), self._taken = next(self._samples), 0
+        return piece
+
+    def state(self) -> dict[str, Any]:
+        tally = asdict(self.tally) | {"samples": self.tally.samples - 1}  # the sample in hand will be read again
+        return {"place": asdict(self._place), "taken": self._taken, "tally": tally}
+
+    def close(self) -> None:
+        self._samples.close()
