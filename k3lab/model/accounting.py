@@ -1,0 +1,106 @@
+"""Parameters and floating-point operations of a model, counted without allocating it."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from k3lab.model.config import ModelConfig
+from k3lab.model.k3 import K3
+from k3lab.model.kda import KimiDeltaAttention
+from k3lab.model.mla import GatedMLA
+from k3lab.model.moe import Experts, Router
+from k3lab.ops.documents import Documents
+
+TRAINING_PASSES = 3  # The backward pass costs two forward passes.
+
+
+@dataclass(frozen=True)
+class ParameterCount:
+    """`total` and `active` cover the language model alone, as the K3 report counts them."""
+
+    total: int
+    active: int  # Used by one token: the chosen experts, and the head but not the embedding table.
+    mtp: int
+    mtp_active: int
+    vision: int
+
+    @property
+    def everything(self) -> int:
+        return self.total + self.mtp + self.vision
+
+
+def count_parameters(model: K3 | ModelConfig) -> ParameterCount:
+    model = _skeleton(model)
+    table = 0 if model.config.tie_word_embeddings else _size(model.embed_tokens)
+    total = table + _size(model.backbone) + _size(model.lm_head)
+    return ParameterCount(
+        total=total,
+        active=total - table - _idle(model.backbone, model.config),
+        mtp=_size(model.mtp),
+        mtp_active=_size(model.mtp) - _idle(model.mtp, model.config),
+        vision=_size(model.vision),
+    )
+
+
+class TrainingFlops:
+    """Model FLOPs of a forward and backward pass: what the mathematics needs, with no recomputation.
+
+    Weights cost 2 per use, KDA its recurrence, and attention the pairs that can see each other. A user's own
+    sublayer and a timm encoder are counted by their weights alone.
+    """
+
+    def __init__(self, model: K3 | ModelConfig) -> None:
+        model = _skeleton(model)
+        count = count_parameters(model)
+        second_head = model.lm_head.weight.numel() if model.mtp else 0
+        # Decaying the state, reading it with the key, writing it, and reading it with the query.
+        recurrence = sum(7 * m.num_heads * m.head_dim**2 for m in model.modules() if isinstance(m, KimiDeltaAttention))
+        self._per_token = 2 * (count.active + count.mtp_active + second_head) + recurrence
+        self._per_token_pair = sum(
+            2 * m.num_heads * (m.content_dim + m.shared_dim + m.value_dim)
+            for m in model.modules()
+            if isinstance(m, GatedMLA)
+        )
+        self._per_patch = self._per_patch_pair = self._per_merged_patch = 0
+        if model.vision is not None and (vision := model.config.vision_config):
+            tower = model.vision.vision_tower
+            self._per_patch = 2 * sum(p.numel() for name, p in tower.named_parameters() if "pos_emb" not in name)
+            self._per_patch_pair = (
+                0 if vision.timm_encoder else 4 * vision.vt_num_hidden_layers * vision.qkv_hidden_size
+            )
+            self._per_merged_patch = 2 * _size(model.vision.mm_projector) // math.prod(vision.merge_kernel_size)
+
+    def per_token(self, document_length: int) -> float:
+        """For text in documents of this length."""
+        return TRAINING_PASSES * (self._per_token + self._per_token_pair * (document_length + 1) / 2)
+
+    def of_batch(self, documents: Documents, grid_thws: torch.Tensor | None = None) -> int:
+        pairs = int((documents.lengths * (documents.lengths + 1)).sum()) // 2
+        flops = self._per_token * documents.num_tokens + self._per_token_pair * pairs
+        if grid_thws is not None:
+            patches = grid_thws.long().prod(-1)
+            flops += self._per_patch * int(patches.sum()) + self._per_patch_pair * int(patches.square().sum())
+            flops += self._per_merged_patch * int(grid_thws[:, 1:].long().prod(-1).sum())
+        return TRAINING_PASSES * flops
+
+
+def _skeleton(model: K3 | ModelConfig) -> K3:
+    if isinstance(model, K3):
+        return model
+    with torch.device("meta"):
+        return K3(model)
+
+
+def _size(module: nn.Module | None) -> int:
+    if module is None:
+        return 0
+    biases = sum(m.bias.numel() for m in module.modules() if isinstance(m, Router))
+    return sum(p.numel() for p in module.parameters()) + biases
+
+
+def _idle(module: nn.Module | None, config: ModelConfig) -> int:
+    """Parameters of the experts that a token does not choose."""
+    routed = sum(_size(m) for m in module.modules() if isinstance(m, Experts)) if module else 0
+    return routed // config.num_experts * (config.num_experts - config.num_experts_per_token)

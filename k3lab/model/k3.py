@@ -1,0 +1,125 @@
+"""Kimi K3: embeddings with pictures joined in, the backbone, and the head."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from k3lab.model.backbone import Backbone
+from k3lab.model.cache import Cache
+from k3lab.model.config import ModelConfig
+from k3lab.model.context import Context, Trace
+from k3lab.model.errors import ModelError
+from k3lab.model.layers import linear
+from k3lab.model.mtp import MultiTokenPredictor
+from k3lab.ops.documents import Documents
+from k3lab.vision import VisionEncoder
+
+
+class Output(NamedTuple):
+    logits: Tensor
+
+
+class K3(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.vision = VisionEncoder(config.vision_config, config.hidden_size) if config.vision_config else None
+        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
+        nn.init.normal_(self.embed_tokens.weight, std=config.initializer_range)
+        self.backbone = Backbone(config, config.mixers, config.feed_forwards, config.sublayers_per_block)
+        self.lm_head = linear(config.hidden_size, config.vocab_size, config)
+        if config.tie_word_embeddings:
+            self.lm_head.weight = self.embed_tokens.weight
+        self.mtp = MultiTokenPredictor(config) if config.num_nextn_predict_layers else None
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        pixel_values: Tensor | None = None,
+        grid_thws: Tensor | None = None,
+        *,
+        attention_mask: Tensor | None = None,
+        document_offsets: Tensor | None = None,
+        cache: Cache | None = None,
+        trace: Trace | None = None,
+    ) -> Output:
+        """Logits [rows, length, vocabulary] for `input_ids` [rows, length], with one placeholder id per image token.
+
+        Each row is a document, unless `document_offsets` gives the boundaries in the flattened rows. Tokens where
+        `attention_mask` is 0 are taken out before the first layer, and their logits are 0. With a `cache`, each
+        document continues the one at its place in the previous call.
+        """
+        self._check_input(input_ids, cache)
+        rows, length = input_ids.shape
+        ids = input_ids.flatten()
+        offsets = torch.arange(rows + 1) * length if document_offsets is None else document_offsets.cpu()
+        if offsets[-1] != len(ids):
+            raise ModelError(f"document_offsets end at {int(offsets[-1])}, but input_ids hold {len(ids)} tokens")
+        if attention_mask is not None:
+            real = attention_mask.flatten().bool()
+            ids, offsets = ids[real], nn.functional.pad(real.cumsum(0), (1, 0)).cpu()[offsets]
+            if (offsets.diff() == 0).any():
+                raise ModelError("attention_mask hides every token of a row")
+
+        features = self.encode_images(pixel_values, grid_thws)
+        if features is not None:
+            self._check_placeholders(ids, features)
+        context = Context(Documents(offsets, ids.device), trace=trace or Trace(), cache=cache)
+        hidden, _ = self.backbone(self.embed(ids, features), context)
+        logits = self.lm_head(hidden)
+        if attention_mask is not None:
+            logits = logits.new_zeros(rows * length, logits.size(-1)).index_put((real,), logits)
+        return Output(logits.unflatten(0, (rows, length)))
+
+    def encode_images(self, pixel_values: Tensor | None, grid_thws: Tensor | None) -> Tensor | None:
+        """[image tokens, width], or None without pictures."""
+        if pixel_values is None and grid_thws is None:
+            return None
+        if pixel_values is None or grid_thws is None:
+            raise ModelError("pixel_values and grid_thws come together, as ImageProcessor returns them")
+        if self.vision is None:
+            raise ModelError("this model is text-only (it has no vision_config), but it was given pictures")
+        if self.config.media_placeholder_token_id is None:
+            raise ModelError("media_placeholder_token_id is not set, so pictures have no place in the text")
+        return self.vision(pixel_values, grid_thws)
+
+    def embed(self, ids: Tensor, image_features: Tensor | None = None) -> Tensor:
+        """[tokens, width] in the compute dtype, with image features in place of the placeholders."""
+        embedding = self.embed_tokens(ids)
+        if torch.is_autocast_enabled(ids.device.type):
+            embedding = embedding.to(torch.get_autocast_dtype(ids.device.type))
+        if image_features is None:
+            return embedding
+        # Indexing by a mask would wait for the device to count it; here the count is known.
+        is_image = ids == self.config.media_placeholder_token_id
+        places = is_image.nonzero_static(size=len(image_features))[:, 0]
+        return embedding.index_copy(0, places, image_features.to(embedding.dtype))
+
+    @property
+    def supports_cache(self) -> bool:
+        """Whether every mixer can continue from a `Cache`. A user's own mixer says so with the same attribute."""
+        return all(getattr(mixer, "supports_cache", False) for mixer in self.backbone.sublayers[::2])
+
+    def set_activation_checkpointing(self, enabled: bool) -> None:
+        """Recompute each sublayer in the backward pass and keep only its input."""
+        for module in self.modules():
+            if isinstance(module, Backbone | VisionEncoder):
+                module.activation_checkpointing = enabled
+
+    def _check_input(self, input_ids: Tensor, cache: Cache | None) -> None:
+        if input_ids.ndim != 2 or input_ids.numel() == 0:
+            raise ModelError(f"input_ids must be [rows, length] and not empty, got {list(input_ids.shape)}")
+        lowest, highest = torch.stack(input_ids.aminmax()).tolist()
+        if lowest < 0 or highest >= self.config.vocab_size:
+            raise ModelError(f"input_ids run from {lowest} to {highest}, but vocab_size is {self.config.vocab_size}")
+        if cache is not None and not self.supports_cache:
+            raise ModelError("one of this model's mixers has no cache; pass whole sequences")
+
+    def _check_placeholders(self, ids: Tensor, features: Tensor) -> None:
+        placeholders = int((ids == self.config.media_placeholder_token_id).sum())
+        if placeholders != len(features):
+            raise ModelError(
+                f"the pictures make {len(features)} tokens, but input_ids hold {placeholders} placeholders; repeat "
+                f"id {self.config.media_placeholder_token_id} once for each image token, and do not cut the run short"
+            )

@@ -1,0 +1,85 @@
+"""Kimi Delta Attention: a gated delta rule whose state decays channel by channel."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from k3lab.model.config import ModelConfig
+from k3lab.model.context import Context
+from k3lab.model.layers import RMSNorm, linear
+from k3lab.ops.gated_norm import gated_rms_norm
+from k3lab.ops.kda import kda
+from k3lab.ops.projections import project
+from k3lab.ops.short_conv import short_conv
+
+
+class KimiDeltaAttention(nn.Module):
+    """Per head, S ← (I − β k kᵀ) Diag(α) S + β k vᵀ and o = Sᵀ q, with log α = g_min · σ(exp(A) · z)."""
+
+    supports_cache = True
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        settings, width = config.linear_attn_config, config.hidden_size
+        self.num_heads, self.head_dim = settings.num_heads, settings.head_dim
+        self.lower_bound = settings.gate_lower_bound
+        channels = self.num_heads * self.head_dim
+
+        self.q_proj, self.k_proj, self.v_proj = (linear(width, channels, config) for _ in "qkv")
+        self.q_conv1d, self.k_conv1d, self.v_conv1d = (
+            ShortConvolution(channels, settings.short_conv_kernel_size) for _ in "qkv"
+        )
+        self.b_proj = linear(width, self.num_heads, config)
+
+        self.f_a_proj, self.f_b_proj = linear(width, self.head_dim, config), linear(self.head_dim, channels, config)
+        self.A_log = nn.Parameter(torch.zeros(self.num_heads))
+        self.dt_bias = nn.Parameter(_initial_decay_bias(channels))
+
+        # Kimi Linear's output gate passes through one head's width; K3's is a single full-rank matrix.
+        self.g_a_proj = nn.Identity() if settings.use_full_rank_gate else linear(width, self.head_dim, config)
+        self.g_proj = linear(width if settings.use_full_rank_gate else self.head_dim, channels, config)
+        self.o_norm = RMSNorm(self.head_dim, config.rms_norm_eps)
+        self.o_proj = linear(channels, width, config)
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        full_rank = isinstance(self.g_a_proj, nn.Identity)
+        first_gate_proj = self.g_proj if full_rank else self.g_a_proj
+        q, k, v, beta, decay, gate = project(
+            x, self.q_proj, self.k_proj, self.v_proj, self.b_proj, self.f_a_proj, first_gate_proj
+        )
+        q, k, v = self.q_conv1d(q, context), self.k_conv1d(k, context), self.v_conv1d(v, context)
+        decay, gate = self.f_b_proj(decay), gate if full_rank else self.g_proj(gate)
+        q, k, v, decay, gate = (t.unflatten(-1, (self.num_heads, self.head_dim)) for t in (q, k, v, decay, gate))
+
+        cache = context.cache
+        out, state = kda(
+            *(q, k, v, decay, beta, self.A_log, self.dt_bias, context.documents),
+            lower_bound=self.lower_bound,
+            initial_state=cache.states.get(self) if cache else None,
+            return_final_state=cache is not None,
+        )
+        if cache and state is not None:
+            cache.states[self] = state
+        return self.o_proj(gated_rms_norm(out, gate, self.o_norm.weight, self.o_norm.eps).flatten(1))
+
+
+class ShortConvolution(nn.Module):
+    """A causal depthwise convolution within each document, then SiLU."""
+
+    def __init__(self, channels: int, kernel_size: int) -> None:
+        super().__init__()
+        bound = kernel_size**-0.5  # As nn.Conv1d starts.
+        self.weight = nn.Parameter(torch.empty(channels, 1, kernel_size).uniform_(-bound, bound))
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        if context.cache is None:
+            return short_conv(x, self.weight, context.documents)
+        history = context.cache.extend(self, x, context.documents, keep=self.weight.size(-1) - 1)
+        return short_conv(history.rows, self.weight, history.documents)[history.new]
+
+
+def _initial_decay_bias(channels: int) -> Tensor:
+    """softplus⁻¹(Δ) with Δ log-uniform on [0.001, 0.1], as in Mamba-2."""
+    delta = torch.empty(channels).uniform_(math.log(1e-3), math.log(1e-1)).exp()
+    return delta.expm1().log()

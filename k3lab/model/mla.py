@@ -1,0 +1,80 @@
+"""Gated multi-head latent attention: keys and values come from one small latent, and nothing encodes position."""
+
+import torch
+from torch import Tensor, nn
+
+from k3lab.model.config import ModelConfig
+from k3lab.model.context import Context
+from k3lab.model.layers import RMSNorm, linear
+from k3lab.ops.attention import causal_attention, sigmoid_gate
+from k3lab.ops.documents import Documents
+from k3lab.ops.projections import project
+
+LATENT_NORM_EPS = 1e-6  # Fixed in the official code, whatever rms_norm_eps says.
+
+
+class GatedMLA(nn.Module):
+    """Head h attends with the key [content key_h; r], where r is shared by all heads; y = W_o [σ(W_g x) ⊙ o]."""
+
+    supports_cache = True
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        width, heads = config.hidden_size, config.num_attention_heads
+        self.num_heads, self.latent_dim = heads, config.kv_lora_rank
+        self.content_dim, self.shared_dim = config.qk_nope_head_dim, config.qk_rope_head_dim
+        self.value_dim = config.v_head_dim
+        self.rope_theta = None if config.mla_use_nope else config.rope_theta
+
+        # Without a query latent, q_proj reads x itself.
+        rank = config.q_lora_rank
+        self.q_a_proj = linear(width, rank, config) if rank else nn.Identity()
+        self.q_a_layernorm = RMSNorm(rank, LATENT_NORM_EPS) if rank else nn.Identity()
+        self.q_proj = linear(rank or width, heads * (self.content_dim + self.shared_dim), config)
+
+        self.kv_a_proj_with_mqa = linear(width, self.latent_dim + self.shared_dim, config)
+        self.kv_a_layernorm = RMSNorm(self.latent_dim, LATENT_NORM_EPS)
+        self.kv_b_proj = linear(self.latent_dim, heads * (self.content_dim + self.value_dim), config)
+
+        self.g_proj = linear(width, heads * self.value_dim, config) if config.mla_use_output_gate else None
+        self.o_proj = linear(heads * self.value_dim, width, config)
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        gate_proj = [] if self.g_proj is None else [self.g_proj]
+        q_latent, compressed, *gate = project(x, self.q_a_proj, self.kv_a_proj_with_mqa, *gate_proj)
+        q = self.q_proj(self.q_a_layernorm(q_latent)).unflatten(-1, (self.num_heads, -1))
+
+        if context.cache is None:
+            out = self._attend(q, compressed, context)
+        else:
+            history = context.cache.extend(self, compressed, context.documents)
+            q = q.new_zeros(len(history.rows), *q.shape[1:]).index_copy(0, history.new, q)
+            out = self._attend(q, history.rows, Context(history.documents))[history.new]
+        return self.o_proj(sigmoid_gate(out, *gate) if gate else out)
+
+    def _attend(self, q: Tensor, compressed: Tensor, context: Context) -> Tensor:
+        latent, shared_key = compressed.split([self.latent_dim, self.shared_dim], dim=-1)
+        keys_and_values = self.kv_b_proj(self.kv_a_layernorm(latent)).unflatten(-1, (self.num_heads, -1))
+        k, v = keys_and_values.split([self.content_dim, self.value_dim], dim=-1)
+        if self.rope_theta is not None:
+            q_content, q_shared = q.split([self.content_dim, self.shared_dim], dim=-1)
+            q = torch.cat([q_content, rotate(q_shared, context.documents, self.rope_theta)], dim=-1)
+            shared_key = rotate(shared_key[:, None], context.documents, self.rope_theta)[:, 0]
+
+        seen = context.trace.max_logits
+        out, max_logits = causal_attention(
+            q, k, shared_key, v, context.documents, max_logits=seen is not None, token_mask=context.token_mask
+        )
+        if seen is not None and max_logits is not None:
+            seen[self] = max_logits
+        return out.flatten(1)
+
+
+def rotate(x: Tensor, documents: Documents, theta: float) -> Tensor:
+    """RoPE on [tokens, heads, channels]: adjacent channels form a pair, and positions restart in each document."""
+    dtype = torch.promote_types(x.dtype, torch.float32)
+    frequencies = theta ** -(torch.arange(0, x.size(-1), 2, device=x.device, dtype=dtype) / x.size(-1))
+    angles = documents.positions[:, None, None] * frequencies
+    cos, sin = angles.cos(), angles.sin()
+    a, b = x[..., 0::2], x[..., 1::2]
+    return torch.stack([a * cos - b * sin, a * sin + b * cos], dim=-1).flatten(-2).to(x.dtype)

@@ -1,0 +1,85 @@
+"""Stable LatentMoE: routed experts in a narrow latent space, beside shared experts at full width."""
+
+from collections.abc import Callable
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+from k3lab.model.balancing import NUM_BINS
+from k3lab.model.config import ModelConfig
+from k3lab.model.context import Context, ExpertCounts
+from k3lab.model.feed_forward import GatedFeedForward
+from k3lab.model.layers import RMSNorm, linear
+from k3lab.ops.experts import routed_experts
+from k3lab.ops.routing import Routing, count_routing, route
+
+
+class LatentMoE(nn.Module):
+    """y = W↑ RMS(Σᵢ pᵢ Eᵢ(W↓ x)) + Shared(x), where the router scores the full-width x."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        width, latent = config.hidden_size, config.routed_expert_hidden_size
+        self.router = Router(config)
+        self.latent_down = linear(width, latent, config) if latent else nn.Identity()
+        self.experts = Experts(config)
+        self.latent_norm = (
+            RMSNorm(latent, config.rms_norm_eps) if latent and config.latent_moe_use_norm else nn.Identity()
+        )
+        self.latent_up = linear(latent, width, config) if latent else nn.Identity()
+        shared_size = config.num_shared_experts * config.moe_intermediate_size
+        self.shared_experts = GatedFeedForward(config, shared_size) if shared_size else None
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        mixed = self.experts(self.latent_down(x), self.router(x, context))
+        routed = self.latent_up(self.latent_norm(mixed))
+        return routed if self.shared_experts is None else routed + self.shared_experts(x, context)
+
+
+class Router(nn.Module):
+    """Chooses the k largest of σ(W x) + bias, and weighs them by σ(W x) alone."""
+
+    bias: Tensor
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.top_k = config.num_experts_per_token
+        self.renormalize, self.scale = config.moe_renormalize, config.routed_scaling_factor
+        self.weight = _normal(config, config.num_experts, config.hidden_size)
+        self.register_buffer("bias", torch.zeros(config.num_experts, dtype=torch.float32))
+
+    def forward(self, x: Tensor, context: Context) -> Routing:
+        routing = route(x, self.weight, self.bias, self.top_k, renormalize=self.renormalize, scale=self.scale)
+        if (counts := context.trace.expert_counts) is not None:
+            counts[self] = ExpertCounts(*count_routing(routing, self.bias, context.token_mask, NUM_BINS))
+        return routing
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Follow the model between devices, but keep the bias float32: bfloat16 would round its updates away."""
+        bias = self.bias
+        super()._apply(fn, recurse)
+        if self.bias.dtype != torch.float32:
+            self.bias = bias.to(self.bias.device)
+        return self
+
+
+class Experts(nn.Module):
+    """Every routed expert's SiTU-GLU, stacked so that they run as grouped matrix products."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        count, inner = config.num_experts, config.moe_intermediate_size
+        width = config.routed_expert_hidden_size or config.hidden_size
+        self.gate_proj, self.up_proj = _normal(config, count, inner, width), _normal(config, count, inner, width)
+        self.down_proj = _normal(config, count, width, inner)
+        self.caps = config.activation_caps
+
+    def forward(self, x: Tensor, routing: Routing) -> Tensor:
+        return routed_experts(
+            x, routing.experts, routing.weights, self.gate_proj, self.up_proj, self.down_proj, self.caps
+        )
+
+
+def _normal(config: ModelConfig, *shape: int) -> nn.Parameter:
+    return nn.Parameter(torch.empty(shape).normal_(std=config.initializer_range))

@@ -1,0 +1,118 @@
+"""A trained model from wherever it lies: a run folder, a checkpoint, or a folder in the Hugging Face layout."""
+
+import logging
+import tempfile
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from k3lab.checkpoints import KEY, read_checkpoint, read_newest_checkpoint
+from k3lab.datamodules.tokenizer import Tokenizer
+from k3lab.errors import UserError
+from k3lab.model import K3, ModelConfig, huggingface
+from k3lab.vision import ImageProcessor
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    config: ModelConfig
+    state_dict: dict[str, Tensor]
+    tokenizer: Tokenizer | None
+    image_processor: ImageProcessor | None
+
+    def build(self, dtype: torch.dtype = torch.float32) -> K3:
+        with torch.random.fork_rng(devices=[]):
+            model = K3(self.config).to(dtype)
+        model.load_state_dict(self.state_dict)
+        return model.eval()
+
+
+def load(path: str | PathLike[str], *, dtype: torch.dtype = torch.float32, trust_code: bool = False) -> K3:
+    """The model at `path`, on the CPU and in eval mode. `trust_code` lets it import the layer classes that it names."""
+    return read_pretrained(path, trust_code).build(dtype)
+
+
+def export(
+    path: str | PathLike[str],
+    out_dir: str | PathLike[str],
+    *,
+    dtype: torch.dtype = torch.float32,
+) -> None:
+    """Write the model at `path` to `out_dir` in the official Hugging Face layout, whole or not at all."""
+    out_dir = Path(out_dir).absolute()
+    if out_dir.exists() and (not out_dir.is_dir() or any(out_dir.iterdir())):
+        raise UserError(f"{out_dir} exists and is not an empty folder; export overwrites nothing")
+    huggingface.check_exportable(read_config(path, trust_code=True))  # Reading a config imports nothing.
+    pretrained = read_pretrained(path)
+    if pretrained.config.num_nextn_predict_layers:
+        log.warning("The MTP layer is left out, as in the official release; the model's logits do not depend on it.")
+    try:
+        out_dir.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=out_dir.parent, prefix=f".{out_dir.name}-") as scratch:
+            folder = Path(scratch) / "model"
+            huggingface.write_folder(pretrained.build(), folder, dtype)
+            if pretrained.tokenizer:
+                pretrained.tokenizer.save(folder / "tokenizer.json")
+            if pretrained.image_processor:
+                pretrained.image_processor.save_pretrained(folder)
+            folder.replace(out_dir)
+    except OSError as error:
+        raise UserError(f"cannot write {out_dir}: {error}") from error
+
+
+def read_pretrained(path: str | PathLike[str], trust_code: bool = False) -> Pretrained:
+    path = Path(path).expanduser()
+    if _is_huggingface(path):
+        config = huggingface.read_config(path)
+        tokenizer, preprocessor = path / "tokenizer.json", path / "preprocessor_config.json"
+        return Pretrained(
+            config,
+            huggingface.read_weights(path, config),
+            Tokenizer.from_file(tokenizer) if tokenizer.exists() else None,
+            ImageProcessor.from_pretrained(path) if preprocessor.exists() else None,
+        )
+    checkpoint = _read_any_checkpoint(path, verify=True)
+    ours = checkpoint[KEY]
+    return Pretrained(
+        _trusted(ModelConfig.from_dict(ours["model"]), path, trust_code),
+        {name.removeprefix("model."): t for name, t in checkpoint["state_dict"].items() if name.startswith("model.")},
+        Tokenizer.from_json(ours["tokenizer"]) if ours["tokenizer"] else None,
+        ImageProcessor.from_dict(ours["image_processor"]) if ours["image_processor"] else None,
+    )
+
+
+def read_config(path: str | PathLike[str], trust_code: bool = False) -> ModelConfig:
+    """The architecture alone, without reading the weights."""
+    path = Path(path).expanduser()
+    if _is_huggingface(path):
+        return huggingface.read_config(path)
+    return _trusted(ModelConfig.from_dict(_read_any_checkpoint(path, verify=False)[KEY]["model"]), path, trust_code)
+
+
+def _is_huggingface(path: Path) -> bool:
+    return (path / "config.json").is_file()
+
+
+def _read_any_checkpoint(path: Path, verify: bool) -> dict[str, Any]:
+    if path.is_file():
+        return read_checkpoint(path, verify)
+    if (path / "checkpoints").is_dir() or (path / "recipe.yaml").exists():
+        return read_newest_checkpoint(path, verify)
+    problem = "has neither checkpoints/ nor config.json" if path.exists() else "does not exist"
+    raise UserError(f"{path} {problem}; a model is a run folder, a checkpoint, or a folder in the Hugging Face layout")
+
+
+def _trusted(config: ModelConfig, path: Path, trust_code: bool) -> ModelConfig:
+    if config.plugins and not trust_code:
+        classes = ", ".join(sorted({plugin.class_path for plugin in config.plugins}))
+        raise UserError(
+            f"{path} would import and run {classes}. If you trust that code, pass --trust-code on the command line, "
+            "run.trust_code=true in a recipe, or trust_code=True in Python"
+        )
+    return config
