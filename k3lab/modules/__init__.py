@@ -1,0 +1,7 @@
+"""LightningModules. They hold all that correct training needs, so they work in any `Trainer`."""
+
+from k3lab.modules.non_finite import NonFiniteLossError
+from k3lab.modules.pretrain import TextModule, VisionLanguageModule
+from k3lab.modules.step import StepReport
+
+__all__ = ["NonFiniteLossError", "StepReport", "TextModule", "VisionLanguageModule"]

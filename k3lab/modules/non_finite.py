@@ -1,0 +1,56 @@
+"""Find where a NaN or an infinity began."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from k3lab.model import K3
+
+
+class NonFiniteLossError(FloatingPointError):
+    """Raised on every rank before the update, so the weights are still those of the step before."""
+
+    def __init__(self, step: int, quantity: str, place: str) -> None:
+        super().__init__(f"the {quantity} is not finite at step {step}; first affected: {place}")
+        self.step, self.place = step, place
+
+
+def first_non_finite_output(model: K3, forward: Callable[[], object]) -> str | None:
+    """Run `forward` again and name the first layer that returns a non-finite value."""
+    affected: list[str] = []
+
+    def check(name: str, module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
+        if not affected and isinstance(output, Tensor) and not output.isfinite().all():
+            arrived_broken = isinstance(inputs[0], Tensor) and not inputs[0].isfinite().all()
+            affected.append(f"the input of {name}" if arrived_broken else name)
+
+    with ExitStack() as hooks, torch.no_grad():
+        for name, module in _layers(model):
+            hooks.enter_context(module.register_forward_hook(partial(check, name)))
+        forward()
+    return affected[0] if affected else None
+
+
+def first_non_finite_parameter(model: K3) -> str | None:
+    """A broken weight if there is one; otherwise the deepest broken gradient, which the backward pass reaches first."""
+    named = list(model.named_parameters())
+    for name, param in named:
+        if not param.isfinite().all():
+            return name
+    for name, param in reversed(named):
+        if param.grad is not None and not param.grad.isfinite().all():
+            return f"the gradient of {name}"
+    return None
+
+
+def _layers(model: K3) -> Iterator[tuple[str, nn.Module]]:
+    for name, module in model.named_modules():
+        parent, _, last = name.rpartition(".")
+        if last in ("embed_tokens", "mixer", "ffn", "patch_embed", "vision_tower", "mm_projector") or parent.endswith(
+            "encoder.blocks"
+        ):
+            yield name, module

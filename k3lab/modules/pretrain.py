@@ -1,0 +1,194 @@
+"""Training by next-token prediction: pretraining, and fine-tuning on whatever the loss mask selects."""
+
+import logging
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch import LightningModule
+from torch import Tensor
+
+from k3lab import checkpoints
+from k3lab.datamodules import Batch
+from k3lab.datamodules.tokenizer import Tokenizer
+from k3lab.errors import UserError
+from k3lab.model import K3
+from k3lab.modules.non_finite import NonFiniteLossError, first_non_finite_output, first_non_finite_parameter
+from k3lab.modules.objective import losses_by_token, summed_losses
+from k3lab.modules.step import StepReport, StepTotals
+from k3lab.modules.validation import ValidationTotals
+from k3lab.optim import OptimConfig, build_optimizer
+from k3lab.optim.groups import apply_name_patterns
+from k3lab.optim.schedules import lr_factor
+
+log = logging.getLogger(__name__)
+
+
+class TextModule(LightningModule):
+    """Trains a text backbone, with Muon, QK-Clip and expert balancing.
+
+    A step minimises the mean loss over all its targets, however they are split among micro-batches and ranks.
+    """
+
+    sees_images = False
+
+    def __init__(self, model: K3, optim: OptimConfig | None = None, *, activation_checkpointing: bool = False) -> None:
+        super().__init__()
+        if (model.vision is not None) != self.sees_images:
+            has, other = ("no", "TextModule") if self.sees_images else ("a", "VisionLanguageModule")
+            raise UserError(f"this model has {has} vision tower (vision_config); train it with {other}")
+        self.model, self.optim = model.train(), optim or OptimConfig()
+        model.set_activation_checkpointing(activation_checkpointing)
+        apply_name_patterns(model, self.optim)
+        self.last_step: StepReport | None = None
+
+    @property
+    def tokenizer(self) -> Tokenizer | None:
+        return getattr(self.trainer.datamodule, "tokenizer", None)  # type: ignore[attr-defined]
+
+    def setup(self, stage: str) -> None:
+        if self.tokenizer is not None:
+            self._adopt_special_tokens(self.tokenizer)
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        if self.trainer.max_steps < 0:
+            raise UserError("the Trainer needs max_steps: the data never ends, and the schedule needs its length")
+        if self.trainer.precision not in ("bf16-mixed", "32-true", "64-true"):
+            raise UserError(
+                f"precision {self.trainer.precision} is not supported: float16 cannot hold KDA's decays, and the "
+                "weights must stay in float32. Use bf16-mixed or 32-true"
+            )
+        return build_optimizer(self.model, self.optim)
+
+    def on_train_start(self) -> None:
+        self._totals = StepTotals(self.model, self.optim.qk_clip_threshold)
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        trace = self._totals.new_trace()
+        losses = summed_losses(self.model, batch, trace)
+        self._totals.add(batch, losses, trace)
+        return losses.sums[0] + self.model.config.mtp_loss_weight * losses.sums[1:].sum()
+
+    def optimizer_step(
+        self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Callable[[], Any] | None = None
+    ) -> None:
+        step = self.global_step + 1
+        factor = lr_factor(self.optim, step, self.trainer.max_steps)
+        for group in optimizer.param_groups:
+            group["lr"] = group["peak_lr"] * factor
+
+        def last_micro_batch() -> Any:
+            loss = optimizer_closure() if optimizer_closure else None
+            self.last_step = self._finish_gradients(step)
+            return loss
+
+        optimizer.step(closure=last_micro_batch)
+        self._totals.clip_attention()
+        self._totals.balance_experts()
+        self._totals.clear()
+        self._log_step(step, self.optim.lr * factor)
+
+    def on_validation_epoch_start(self) -> None:
+        self._validation = ValidationTotals()
+
+    def validation_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        """Returns each target's loss [rows, length], for callbacks."""
+        losses = losses_by_token(self.model, batch)
+        self._validation.add(batch.source, losses.sum(), batch.loss_mask.sum(), batch.target_bytes)
+        return losses
+
+    def on_validation_epoch_end(self) -> None:
+        self.log_reduced({**self._validation.metrics(), "step": self.global_step})
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        image_processor = getattr(self.trainer.datamodule, "image_processor", None)  # type: ignore[attr-defined]
+        checkpoint[checkpoints.KEY] = checkpoints.describe_model(self.model.config, self.tokenizer, image_processor)
+
+    def log_reduced(self, metrics: dict[str, float], prog_bar: bool = False) -> None:
+        """Log figures that already cover every rank."""
+        for name, value in metrics.items():
+            # Lightning warns of epoch figures that it may not synchronise; the maximum of equal values is that value.
+            reduce = {} if self.training else {"sync_dist": True, "reduce_fx": "max"}
+            self.log(name, float(value), prog_bar=prog_bar, batch_size=1, **reduce)  # type: ignore[arg-type]
+
+    def _finish_gradients(self, step: int) -> StepReport:
+        """Turn the gradient of the summed loss into that of its mean, check it, and clip it."""
+        totals, trainer = self._totals, self.trainer
+        if trainer.world_size > 1:
+            totals.reduce_across_ranks()
+        gradients = [param.grad for param in self.parameters() if param.grad is not None]
+        # Lightning has divided by the micro-batches, and DDP by the ranks.
+        targets = totals.counts.targets[0].clamp_min(1).to(gradients[0].dtype)
+        scale = trainer.accumulate_grad_batches * trainer.world_size / targets
+        norm = torch.nn.utils.get_total_norm(gradients) * scale
+
+        report = totals.report(norm)
+        if not math.isfinite((report.loss or 0) + (report.mtp_loss or 0)):
+            self._stop_on_non_finite(step, "loss")
+        if not math.isfinite(report.grad_norm):
+            self._stop_on_non_finite(step, "gradient")
+        if self.optim.max_grad_norm is not None and report.grad_norm > self.optim.max_grad_norm:
+            scale = scale * (self.optim.max_grad_norm / report.grad_norm)
+        torch._foreach_mul_(gradients, scale)
+        return report
+
+    def _stop_on_non_finite(self, step: int, quantity: str) -> NoReturn:
+        def replay() -> None:
+            with self.trainer.precision_plugin.forward_context():
+                for batch in self._totals.batches:
+                    summed_losses(self.model, batch)
+
+        places = [first_non_finite_output(self.model, replay)]
+        if self.trainer.world_size > 1:
+            own, places = places[0], places * self.trainer.world_size
+            dist.all_gather_object(places, own)
+        place = next(filter(None, places), None) or first_non_finite_parameter(self.model)
+        raise NonFiniteLossError(step, quantity, place or "no single layer: their sum overflowed")
+
+    def _log_step(self, step: int, lr: float) -> None:
+        report = self.last_step
+        assert report is not None
+        if report.empty_micro_batches:
+            log.warning(
+                "step %d: %d micro-batches had no target, and added no gradient", step, report.empty_micro_batches
+            )
+        if report.loss is not None:
+            self.log_reduced({"train/loss": report.loss}, prog_bar=True)
+        # Loggers take "step" as the x axis; Lightning's own count is one behind.
+        metrics = {"step": step, "train/lr": lr, "train/grad_norm": report.grad_norm}
+        if report.mtp_loss is not None:
+            metrics["train/mtp_loss"] = report.mtp_loss
+        self.log_reduced(metrics)
+
+    def _adopt_special_tokens(self, tokenizer: Tokenizer) -> None:
+        config = self.model.config
+        if tokenizer.vocab_size > config.vocab_size:
+            raise UserError(f"the tokenizer has {tokenizer.vocab_size} tokens, but vocab_size is {config.vocab_size}")
+        self.model.config = replace(
+            config,
+            bos_token_id=tokenizer.bos_id,
+            eos_token_id=tokenizer.eos_id,
+            pad_token_id=tokenizer.pad_id,
+            media_placeholder_token_id=tokenizer.media_pad_id,
+        )
+
+
+class VisionLanguageModule(TextModule):
+    """Trains the backbone and the vision tower together, from the first step and by the same loss."""
+
+    sees_images = True
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        loss = super().training_step(batch, batch_idx)
+        return loss if batch.grid_thws is not None else loss + 0 * self._encode_blank_image().sum()
+
+    def _encode_blank_image(self) -> Tensor:
+        """Without pictures the tower must still take part, or the ranks that have some would wait for this one."""
+        vision = self.model.vision
+        assert vision is not None
+        size, (rows, columns) = vision.config.patch_size, vision.config.merge_kernel_size
+        patches = torch.zeros(rows * columns, 3, size, size, device=self.device, dtype=self.dtype)  # type: ignore[arg-type]
+        return vision(patches, torch.tensor([[1, rows, columns]]))

@@ -1,0 +1,116 @@
+"""What one optimizer step gathers from its micro-batches and ranks."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from k3lab.datamodules import Batch
+from k3lab.model import K3, Trace
+from k3lab.model.balancing import quantile_bias, sign_step_bias
+from k3lab.model.mla import GatedMLA
+from k3lab.model.moe import Router
+from k3lab.modules.objective import Losses
+from k3lab.optim.qk_clip import clip_attention_logits
+
+
+@dataclass(frozen=True)
+class StepReport:
+    """The last optimizer step, summed over micro-batches and ranks. Callbacks read it as `module.last_step`."""
+
+    loss: float | None  # None if the step had no target.
+    mtp_loss: float | None
+    tokens: int  # Without padding.
+    targets: int
+    empty_micro_batches: int
+    grad_norm: float  # Before clipping.
+    expert_load: Tensor | None  # [MoE layers, experts]
+    max_logits: Tensor | None  # [MLA layers, heads], with QK-Clip on.
+
+
+class Counts(NamedTuple):
+    """Everything that is summed as integers, and so travels in one all-reduce."""
+
+    targets: Tensor  # [heads]
+    tokens: Tensor
+    empty_micro_batches: Tensor
+    load: Tensor  # [MoE layers, experts]
+    histogram: Tensor  # [MoE layers, experts, bins]
+
+
+class StepTotals:
+    """These are no buffers of the module, or DDP would overwrite each rank's counts with rank 0's."""
+
+    def __init__(self, model: K3, qk_clip_threshold: float | None) -> None:
+        self.config, self.qk_clip_threshold = model.config, qk_clip_threshold
+        self.routers = [module for module in model.modules() if isinstance(module, Router)]
+        self.attention = [m for m in model.modules() if isinstance(m, GatedMLA)] if qk_clip_threshold else []
+        self.clear()
+
+    def clear(self) -> None:
+        self.batches: list[Batch] = []  # Kept to find the layer behind a non-finite loss.
+        self.max_logits: Tensor | None = None
+
+    def new_trace(self) -> Trace:
+        return Trace(expert_counts={}, max_logits={} if self.attention else None)
+
+    def add(self, batch: Batch, losses: Losses, trace: Trace) -> None:
+        by_router = [trace.expert_counts[router] for router in self.routers] if trace.expert_counts else []
+        nothing = losses.counts.new_zeros(0)
+        counts = Counts(
+            targets=losses.counts,
+            tokens=batch.token_mask.sum(),
+            empty_micro_batches=(losses.counts[0] == 0).long(),
+            load=torch.stack([layer.load for layer in by_router]).long() if by_router else nothing,
+            histogram=torch.stack([layer.histogram for layer in by_router]).long() if by_router else nothing,
+        )
+        first = not self.batches
+        self.batches.append(batch)
+        self.counts: Counts = counts if first else Counts(*map(torch.add, self.counts, counts))
+        self.loss_sums: Tensor = losses.sums.detach() + (0 if first else self.loss_sums)
+        if trace.max_logits:
+            maxima = torch.stack([trace.max_logits[layer] for layer in self.attention])
+            self.max_logits = maxima if self.max_logits is None else maxima.maximum(self.max_logits)
+
+    def reduce_across_ranks(self) -> None:
+        flat = torch.cat([count.flatten() for count in self.counts])
+        dist.all_reduce(flat)
+        parts = flat.split([count.numel() for count in self.counts])
+        self.counts = Counts(*(part.view_as(count) for part, count in zip(parts, self.counts, strict=True)))
+        dist.all_reduce(self.loss_sums)
+        if self.max_logits is not None:
+            dist.all_reduce(self.max_logits, op=dist.ReduceOp.MAX)
+
+    def report(self, grad_norm: Tensor) -> StepReport:
+        """Waits for the device, which happens here alone in a step."""
+        targets, sums = self.counts.targets.tolist(), self.loss_sums.tolist()
+        means = [total / count if count else None for total, count in zip(sums, targets, strict=True)]
+        return StepReport(
+            loss=means[0],
+            mtp_loss=means[1] if len(means) > 1 else None,
+            tokens=int(self.counts.tokens),
+            targets=targets[0],
+            empty_micro_batches=int(self.counts.empty_micro_batches),
+            grad_norm=float(grad_norm),
+            expert_load=self.counts.load if self.routers else None,
+            max_logits=self.max_logits,
+        )
+
+    def clip_attention(self) -> None:
+        if self.max_logits is not None and self.qk_clip_threshold is not None:
+            for layer, max_logits in zip(self.attention, self.max_logits, strict=True):
+                clip_attention_logits(layer, max_logits, self.qk_clip_threshold)
+
+    def balance_experts(self) -> None:
+        if not self.routers or self.config.balancing == "none":
+            return
+        bias = torch.stack([router.bias for router in self.routers])
+        if self.config.balancing == "quantile":
+            bias = quantile_bias(bias, self.counts.histogram, self.config.num_experts_per_token)
+        else:
+            bias = sign_step_bias(bias, self.counts.load, self.config.balancing_step_size)
+        for router, new in zip(self.routers, bias, strict=True):
+            if router.weight.requires_grad:  # Freezing a router freezes its choices.
+                router.bias.copy_(new)

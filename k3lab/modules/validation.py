@@ -1,0 +1,49 @@
+"""Validation loss and bits per byte, summed over batches and ranks and divided once."""
+
+import math
+from collections import defaultdict
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+class Sums:
+    """Named running sums. Ranks may see different numbers of batches and different names, even none."""
+
+    def __init__(self) -> None:
+        self._terms: dict[str, list[Tensor | float]] = defaultdict(list)
+
+    def add(self, name: str, value: Tensor | float) -> None:
+        self._terms[name].append(value)
+
+    def across_ranks(self) -> dict[str, float]:
+        """Every rank must call this."""
+        ranks = [{name: math.fsum(map(float, terms)) for name, terms in self._terms.items()}]
+        if dist.is_available() and dist.is_initialized():
+            own, ranks = ranks[0], ranks * dist.get_world_size()
+            with torch.inference_mode(False):  # Gloo writes its results from a thread outside inference mode.
+                dist.all_gather_object(ranks, own)
+        return {name: math.fsum(rank.get(name, 0) for rank in ranks) for name in sorted(set().union(*ranks))}
+
+
+class ValidationTotals:
+    def __init__(self) -> None:
+        self._sums = Sums()
+
+    def add(self, source: str | None, nats: Tensor, targets: Tensor, target_bytes: int) -> None:
+        for prefix in ("val", f"val/{source}") if source else ("val",):
+            self._sums.add(f"{prefix}/nats", nats)
+            self._sums.add(f"{prefix}/targets", targets)
+            self._sums.add(f"{prefix}/bytes", target_bytes)
+
+    def metrics(self) -> dict[str, float]:
+        """For all the data, and for each source if there are several."""
+        sums = self._sums.across_ranks()
+        prefixes = [name.removesuffix("/targets") for name in sums if name.endswith("/targets") and sums[name]]
+        metrics = {}
+        for prefix in prefixes if len(prefixes) != 2 else ["val"]:
+            metrics[f"{prefix}/loss"] = sums[f"{prefix}/nats"] / sums[f"{prefix}/targets"]
+            if sums[f"{prefix}/bytes"]:
+                metrics[f"{prefix}/bits_per_byte"] = sums[f"{prefix}/nats"] / math.log(2) / sums[f"{prefix}/bytes"]
+        return metrics

@@ -1,0 +1,51 @@
+"""The recipe's `optim` section."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Literal
+
+from k3lab.errors import UserError
+from k3lab.model import Plugin
+
+
+@dataclass(frozen=True)
+class OptimConfig:
+    optimizer: Literal["muon", "adamw"] | Plugin = "muon"  # "muon" leaves what is no matrix to AdamW.
+    lr: float = 3e-3
+    weight_decay: float = 0.1
+    max_grad_norm: float | None = 1.0
+
+    momentum: float = 0.95  # Muon's.
+    per_head: bool = True  # False orthogonalises attention projections whole.
+    betas: tuple[float, float] = (0.9, 0.95)  # AdamW's.
+    eps: float = 1e-8
+    qk_clip_threshold: float | None = 100.0
+
+    schedule: Literal["cosine", "wsd"] = "cosine"
+    warmup_fraction: float = 0.01
+    decay_fraction: float = 0.2  # The closing linear decay of "wsd".
+    final_lr_fraction: float = 0.1
+
+    freeze: tuple[str, ...] = ()  # Patterns of parameter names, such as "vision.*".
+    lr_by_name: dict[str, float] = field(default_factory=dict)  # Pattern to peak rate; the first match wins.
+
+    def __post_init__(self) -> None:
+        positive = {name: getattr(self, name) for name in ("lr", "max_grad_norm", "eps", "qk_clip_threshold")}
+        positive |= {f"lr_by_name[{pattern}]": lr for pattern, lr in self.lr_by_name.items()}
+        for name, value in positive.items():
+            if value is not None and not 0 < value < math.inf:
+                raise UserError(f"{name} must be positive, got {value}")
+        if not 0 <= self.weight_decay < math.inf:
+            raise UserError(f"weight_decay must be 0 or more, got {self.weight_decay}")
+        for name, value in (("momentum", self.momentum), *(("betas", beta) for beta in self.betas)):
+            if not 0 <= value < 1:
+                raise UserError(f"{name} must be at least 0 and below 1, got {value}")
+        for name in ("warmup_fraction", "decay_fraction", "final_lr_fraction"):
+            if not 0 <= getattr(self, name) <= 1:
+                raise UserError(f"{name} must lie between 0 and 1, got {getattr(self, name)}")
+        if self.schedule not in ("cosine", "wsd"):
+            raise UserError(f"schedule takes cosine or wsd, got {self.schedule!r}")
+        if self.schedule == "wsd" and self.warmup_fraction + self.decay_fraction > 1:
+            raise UserError("warmup_fraction and decay_fraction together exceed the whole run")
+        if self.optimizer not in ("muon", "adamw") and not isinstance(self.optimizer, Plugin):
+            raise UserError(f"optimizer takes muon, adamw or a class_path, got {self.optimizer!r}")
