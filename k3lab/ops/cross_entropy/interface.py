@@ -5,6 +5,7 @@ from torch import Tensor
 
 from k3lab.ops.cross_entropy import chunked, reference
 from k3lab.ops.cross_entropy.reference import IGNORE_INDEX
+from k3lab.ops.dispatch import use_triton
 
 
 def linear_cross_entropy(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
@@ -31,4 +32,8 @@ def token_losses(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
 
 
 def _cross_entropy(hidden: Tensor) -> chunked.CrossEntropy:
+    if use_triton("cross_entropy", hidden):
+        from k3lab.ops.cross_entropy import kernels
+
+        return kernels.cross_entropy_
     return reference.cross_entropy_

@@ -1,7 +1,9 @@
 """The public routed experts."""
 
+import torch
 from torch import Tensor
 
+from k3lab.ops.dispatch import use_triton
 from k3lab.ops.experts import reference
 from k3lab.ops.glu import Caps
 
@@ -15,4 +17,13 @@ def routed_experts(
     [experts, hidden, width] and `down_proj` is [experts, width, hidden]. No token is dropped, and an expert that
     gets none has a gradient of exactly zero.
     """
+    num_experts, hidden, width = gate_proj.shape
+    shapes = [tuple(tensor.shape) for tensor in (x, weights, up_proj, down_proj)]
+    expected = [(len(experts), width), experts.shape, gate_proj.shape, (num_experts, width, hidden)]
+    if shapes != expected:
+        raise ValueError(f"x, weights, up_proj and down_proj must be {[tuple(s) for s in expected]}, got {shapes}")
+    if use_triton("routed_experts", x, None if len(x) else "there are no tokens"):
+        from k3lab.ops.experts.function import RoutedExperts
+
+        return RoutedExperts.apply(x, experts, weights, gate_proj, up_proj, down_proj, caps, torch.is_grad_enabled())
     return reference.routed_experts(x, experts, weights, gate_proj, up_proj, down_proj, caps)

@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from k3lab.ops.dispatch import use_triton
 from k3lab.ops.routing import reference
 from k3lab.ops.routing.reference import Routing
 
@@ -14,7 +15,14 @@ def route(x: Tensor, weight: Tensor, bias: Tensor, top_k: int, *, renormalize: b
     """
     if not 1 <= top_k <= len(weight):
         raise ValueError(f"cannot choose {top_k} of {len(weight)} experts")
-    return reference.route(x, weight, bias, top_k, renormalize and top_k > 1, scale)
+    if bias.shape != weight.shape[:1]:
+        raise ValueError(f"{len(weight)} experts need as many biases, got {list(bias.shape)}")
+    renormalize = renormalize and top_k > 1
+    if use_triton("route", x):
+        from k3lab.ops.routing.kernels import Route
+
+        return Routing(*Route.apply(x, weight, bias, top_k, renormalize, scale))
+    return reference.route(x, weight, bias, top_k, renormalize, scale)
 
 
 def count_routing(routing: Routing, bias: Tensor, token_mask: Tensor | None, num_bins: int) -> tuple[Tensor, Tensor]:
@@ -22,4 +30,10 @@ def count_routing(routing: Routing, bias: Tensor, token_mask: Tensor | None, num
 
     The bins divide [min(bias) − 1, max(bias) + 1] evenly. Tokens whose `token_mask` is false are left out.
     """
+    if token_mask is not None and token_mask.shape != routing.cutoff.shape:
+        raise ValueError(f"the mask is {list(token_mask.shape)}, but {len(routing.cutoff)} tokens were routed")
+    if use_triton("count_routing", routing.scores):
+        from k3lab.ops.routing import counting
+
+        return counting.count_routing(routing, bias, token_mask, num_bins)
     return reference.count_routing(routing, bias, token_mask, num_bins)
