@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from k3lab.datamodules.tokenizer import Tokenizer
+from k3lab.datamodules import Tokenizer
 from k3lab.errors import UserError
 from k3lab.model import ModelConfig
 from k3lab.vision import ImageProcessor

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from k3lab.checkpoints import KEY, read_checkpoint, read_newest_checkpoint
-from k3lab.datamodules.tokenizer import Tokenizer
+from k3lab.datamodules import Tokenizer
 from k3lab.errors import UserError
 from k3lab.model import K3, ModelConfig, huggingface
 from k3lab.vision import ImageProcessor

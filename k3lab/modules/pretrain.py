@@ -12,8 +12,7 @@ from lightning.pytorch import LightningModule
 from torch import Tensor
 
 from k3lab import checkpoints
-from k3lab.datamodules import Batch
-from k3lab.datamodules.tokenizer import Tokenizer
+from k3lab.datamodules import Batch, Tokenizer
 from k3lab.errors import UserError
 from k3lab.model import K3
 from k3lab.modules.non_finite import NonFiniteLossError, first_non_finite_output, first_non_finite_parameter

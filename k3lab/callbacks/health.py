@@ -1,0 +1,64 @@
+"""The size of activations, attention logits and gradients: where instability shows first."""
+
+from collections import defaultdict
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from torch import Tensor, nn
+
+from k3lab.callbacks.common import ends_step, is_logged, k3_module
+from k3lab.datamodules import Batch
+
+
+class Health(Callback):
+    """On logged steps, under `health/`:
+
+    `activation_rms/<sublayer>` and `activation_max/<sublayer>` of each sublayer's output, on rank 0's last micro-batch
+    without its padding; `activation_max` over all of them; `max_attention_logit` before QK-Clip; and
+    `grad_norm/<part>` of the gradient that the optimizer gets.
+    """
+
+    def __init__(self) -> None:
+        self._hooks = ExitStack()
+        self._figures: dict[str, Tensor] = {}
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Batch, batch_idx: int) -> None:
+        if ends_step(trainer, batch_idx) and is_logged(trainer, trainer.global_step + 1):
+            for index, sublayer in enumerate(k3_module(pl_module).model.backbone.sublayers):
+                name = f"{index // 2}.{('mixer', 'ffn')[index % 2]}"
+                hook = partial(self._measure, name, batch.token_mask.flatten())
+                self._hooks.enter_context(sublayer.register_forward_hook(hook))
+
+    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
+        self._hooks.close()
+
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
+        if not self._figures:
+            return
+        module = k3_module(pl_module)
+        figures, self._figures = self._figures, {}
+        maxima = [value for name, value in figures.items() if name.startswith("activation_max")]
+        figures["activation_max"] = torch.stack(maxima).max()
+        if module.last_step is not None and module.last_step.max_logits is not None:
+            figures["max_attention_logit"] = module.last_step.max_logits.max().float()
+
+        gradients = defaultdict(list)
+        for name, param in module.model.named_parameters():
+            if param.grad is not None:
+                # A sublayer's part includes the site through which it reads.
+                path = name.removeprefix("backbone.").split(".")
+                part = ".".join(path[1:3]) if path[0] == "layers" else path[0]
+                gradients[part.removesuffix("_site")].append(param.grad)
+        for part, tensors in gradients.items():
+            figures[f"grad_norm/{part}"] = torch.nn.utils.get_total_norm(tensors).float()
+        values = torch.stack(list(figures.values())).tolist()
+        module.log_reduced({f"health/{name}": value for name, value in zip(figures, values, strict=True)})
+
+    @torch.no_grad()
+    def _measure(self, name: str, real: Tensor, sublayer: nn.Module, inputs: Any, output: Tensor) -> None:
+        mean_squares = torch.linalg.vector_norm(output, dim=-1).float().square() / output.size(-1)
+        self._figures[f"activation_rms/{name}"] = ((mean_squares * real).sum() / real.sum().clamp_min(1)).sqrt()
+        self._figures[f"activation_max/{name}"] = (output.abs().amax(-1) * real).max().float()

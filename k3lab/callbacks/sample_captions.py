@@ -1,0 +1,128 @@
+"""Let the model describe validation pictures, score it, and show a few."""
+
+import json
+import re
+import textwrap
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import rich
+from lightning.pytorch import Callback, LightningModule, Trainer
+from matplotlib.figure import Figure
+from PIL import Image, ImageOps
+from rich.columns import Columns
+from rich.console import Group
+from rich.style import Style
+from rich.text import Text
+
+from k3lab.callbacks.common import k3_module, output_path, save_figure
+from k3lab.datamodules import CaptionedImage, PackedDataModule, encode_prompt
+from k3lab.errors import UserError
+from k3lab.inference import Generator, Sampling
+
+PROMPTS_AT_ONCE = 64
+THUMBNAIL_SIDE = 18  # In characters.
+
+
+class Caption(NamedTuple):
+    sample: CaptionedImage
+    text: str
+
+    @property
+    def correct(self) -> bool | None:
+        """Whether the text names all of the sample's `keywords`; None if it has none."""
+        keywords = self.sample.metadata.get("keywords")
+        return names_all(self.text, keywords) if keywords and isinstance(keywords, list) else None
+
+
+class SampleCaptions(Callback):
+    """At each validation, captions pictures of a `PackedDataModule` greedily and writes the first few to `samples/`.
+
+    Where samples list `keywords` in their JSON, `val/caption_accuracy` is the share of captions that name them all.
+
+    Args:
+        num_samples: pictures to caption.
+        num_shown: of those, how many are saved and, when training ends, printed.
+    """
+
+    def __init__(self, num_samples: int = 8, num_shown: int = 8, max_new_tokens: int = 32) -> None:
+        if min(num_samples, num_shown) < 1:
+            raise UserError(f"num_samples and num_shown must be at least 1, got {num_samples} and {num_shown}")
+        self.num_samples, self.num_shown = num_samples, num_shown
+        self.sampling = Sampling(max_new_tokens)
+        self._shown: list[Caption] = []
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        data = trainer.datamodule  # type: ignore[attr-defined]
+        if not isinstance(data, PackedDataModule):
+            raise UserError("SampleCaptions takes its pictures from a PackedDataModule; pass one as the datamodule")
+        self._data = data
+        self._samples = data.val_samples(self.num_samples) if data.image_processor else []
+
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not self._samples or trainer.sanity_checking:
+            return
+        module, tokenizer, processor = k3_module(pl_module), self._data.tokenizer, self._data.image_processor
+        generator = Generator(module.model, tokenizer, processor)
+        captions = []
+        for start in range(0, len(self._samples), PROMPTS_AT_ONCE):
+            samples = self._samples[start : start + PROMPTS_AT_ONCE]
+            prompts = [encode_prompt(tokenizer, processor, "", [sample.image]) for sample in samples]
+            with trainer.precision_plugin.forward_context():
+                replies = generator.generate(prompts, self.sampling)
+            captions += map(Caption, samples, map(tokenizer.decode, replies))
+
+        if scores := [caption.correct for caption in captions if caption.correct is not None]:
+            module.log_reduced({"val/caption_accuracy": sum(scores) / len(scores)})
+        if trainer.is_global_zero:
+            self._shown = captions[: self.num_shown]
+            _save(trainer, self._shown)
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if self._shown:
+            _print(self._shown)
+
+
+def names_all(text: str, keywords: Iterable[object]) -> bool:
+    return all(re.search(rf"(?<!\w){re.escape(str(word))}(?!\w)", text, re.IGNORECASE) for word in keywords)
+
+
+def _save(trainer: Trainer, captions: list[Caption]) -> None:
+    columns = min(4, len(captions))
+    rows = -(-len(captions) // columns)
+    figure = Figure(figsize=(2.4 * columns, 2.6 * rows), layout="constrained")
+    records = []
+    for index, caption in enumerate(captions):
+        caption.sample.image.save(output_path(trainer, f"samples/{index}.png"))
+        records.append({"image": f"{index}.png", "caption": caption.text, "reference": caption.sample.caption})
+        axes = figure.add_subplot(rows, columns, index + 1, xticks=[], yticks=[])
+        axes.imshow(caption.sample.image.convert("RGBA"))
+        # The figure's font has no glyphs for what an untrained model writes.
+        title = textwrap.fill(re.sub(r"[^ -~\xa1-\xff]", "?", caption.text), 28, max_lines=3)
+        axes.set_title(title, fontsize=9, color="firebrick" if caption.correct is False else "black", parse_math=False)
+    save_figure(trainer, figure, "samples/captions.png")
+    output_path(trainer, "samples/captions.json").write_text(json.dumps(records, indent=2) + "\n")
+
+
+def _print(captions: list[Caption]) -> None:
+    console = rich.get_console()
+    console.print("\nWhat the model says of validation pictures:", style="bold")
+    labels = [Text("".join(filter(str.isprintable, c.text)), "red" if c.correct is False else "") for c in captions]
+    if console.color_system is None or not console.encoding.startswith("utf"):
+        for index, (caption, label) in enumerate(zip(captions, labels, strict=True)):
+            console.print(Text.assemble(f"  samples/{index}.png  ", label, f"  (reference: {caption.sample.caption})"))
+    else:
+        cards = [Group(_thumbnail(c.sample.image), label, "") for c, label in zip(captions, labels, strict=True)]
+        console.print(Columns(cards, width=THUMBNAIL_SIDE, padding=(0, 1)))
+
+
+def _thumbnail(image: Image.Image) -> Text:
+    """Each character is two pixels: the upper half block in one colour, on a background of another."""
+    side = THUMBNAIL_SIDE
+    pixels = ImageOps.pad(image.convert("RGB"), (side, side), Image.Resampling.LANCZOS, color="white").tobytes()
+    colours = [f"#{pixels[start : start + 3].hex()}" for start in range(0, len(pixels), 3)]
+    lines = [
+        Text.assemble(*(("▀", Style(color=colours[at], bgcolor=colours[at + side])) for at in range(row, row + side)))
+        for row in range(0, side * side, 2 * side)
+    ]
+    return Text("\n").join(lines)

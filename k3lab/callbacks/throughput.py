@@ -1,0 +1,78 @@
+"""Tokens per second, model FLOPs utilisation, and time lost to the loader."""
+
+import time
+from typing import Any
+
+import torch
+from lightning.fabric.utilities.throughput import get_available_flops
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from k3lab.callbacks.common import ends_step, is_logged, k3_module
+from k3lab.datamodules import Batch
+from k3lab.model.accounting import TrainingFlops
+from k3lab.ops.documents import Documents
+
+
+class Throughput(Callback):
+    """Logs averages since the last logged step, leaving out the first step, validation and checkpoints.
+
+    `throughput/tokens_per_s` counts all ranks and no padding. `tflops`, `mfu` and `data_wait` (the share of time
+    between one batch and the next) are rank 0's.
+
+    Args:
+        peak_tflops: the device's peak, for MFU. By default a known GPU's datasheet figure; other devices log no MFU.
+    """
+
+    def __init__(self, peak_tflops: float | None = None) -> None:
+        self.peak_tflops = peak_tflops
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._count_flops = TrainingFlops(k3_module(pl_module).model)
+        self._peak = self.peak_tflops and self.peak_tflops * 1e12
+        if self._peak is None and pl_module.device.type == "cuda":
+            dtype = torch.bfloat16 if trainer.precision == "bf16-mixed" else torch.float32
+            self._peak = get_available_flops(pl_module.device, dtype)
+        self._first_step = trainer.global_step + 1
+        self._last_batch_ended: float | None = None
+        self._start_window()
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Batch, batch_idx: int) -> None:
+        self._batch_started = time.perf_counter()
+        if self._last_batch_ended is not None:
+            self._waiting += self._batch_started - self._last_batch_ended
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Batch, batch_idx: int
+    ) -> None:
+        module, step = k3_module(pl_module), trainer.global_step
+        self._flops += self._count_flops.of_batch(Documents(batch.document_offsets, module.device), batch.grid_thws)
+        report = module.last_step if ends_step(trainer, batch_idx) else None
+        closes_window = report is not None and (is_logged(trainer, step) or step == self._first_step)
+        if closes_window and module.device.type != "cpu":
+            torch.accelerator.synchronize()
+        self._last_batch_ended = time.perf_counter()
+        self._working += self._last_batch_ended - self._batch_started
+        self._tokens += report.tokens if report else 0
+        if closes_window:
+            if step != self._first_step:  # It pays for compiling.
+                module.log_reduced(self._figures())
+            self._start_window()
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._last_batch_ended = None
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        self._last_batch_ended = None
+
+    def _start_window(self) -> None:
+        self._working = self._waiting = 0.0
+        self._tokens = self._flops = 0
+
+    def _figures(self) -> dict[str, float]:
+        seconds = self._working + self._waiting
+        figures = {
+            "throughput/tokens_per_s": self._tokens / seconds,
+            "throughput/tflops": self._flops / seconds / 1e12,
+            "throughput/data_wait": self._waiting / seconds,
+        }
+        return figures | ({"throughput/mfu": self._flops / seconds / self._peak} if self._peak else {})

@@ -1,0 +1,22 @@
+"""`k3lab export`: write a model in the official Hugging Face layout."""
+
+import argparse
+
+from k3lab.cli.model_arguments import add_model_argument
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_argument(parser)
+    parser.add_argument("out_dir", metavar="OUT_DIR", help="a new or empty folder")
+    parser.add_argument(
+        "--dtype", choices=["float32", "bfloat16"], default="float32", help="default: float32, which loses nothing"
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    import torch
+
+    from k3lab.pretrained import export
+
+    export(args.model, args.out_dir, dtype=getattr(torch, args.dtype))
+    print(f"wrote {args.out_dir}")

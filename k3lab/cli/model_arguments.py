@@ -1,0 +1,7 @@
+"""The argument of every command that takes a trained model."""
+
+import argparse
+
+
+def add_model_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a run folder, a checkpoint, or a Hugging Face folder")

@@ -1,0 +1,16 @@
+description: The small K3 (1.35B parameters, 252M active) on 80 GB GPUs; give it your shards
+
+extends: [model/small, data/builtin, optim/muon, trainer/default]
+
+data:
+  seq_len: 4096
+  batch_size: 8
+  num_workers: 12
+
+optim:
+  lr: 1.5e-3
+
+trainer:
+  max_steps: 10000
+  accumulate_grad_batches: 4
+  val_check_interval: 500

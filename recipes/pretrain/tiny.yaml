@@ -1,0 +1,15 @@
+description: The tiny K3 on one GPU; give it your shards with data.train and data.val
+
+extends: [model/tiny, data/builtin, optim/muon, trainer/default]
+
+data:
+  seq_len: 2048
+  batch_size: 16
+  num_workers: 8
+
+optim:
+  lr: 3.0e-3
+
+trainer:
+  max_steps: 1000
+  val_check_interval: 250
