@@ -1,5 +1,14 @@
-"""The error that stands for a user's mistake."""
+"""Errors that the command line prints without a traceback."""
 
 
 class UserError(ValueError):
-    """A mistake in a recipe, a command or a folder. The command line prints it without a traceback."""
+    """A mistake in a recipe, a command or a folder. The exit status is 2."""
+
+
+class RunStopped(RuntimeError):
+    """Training ended before its last step. The message says why, and which checkpoint the run continues from."""
+
+    def __init__(self, message: str, status: int = 1, *, on_every_rank: bool = False) -> None:
+        super().__init__(message)
+        self.status = status
+        self.on_every_rank = on_every_rank

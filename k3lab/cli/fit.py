@@ -1,0 +1,32 @@
+"""`fit`: train a recipe, or continue its run."""
+
+import argparse
+import logging
+import warnings
+
+from k3lab.cli.recipes import add_recipe_arguments, draft_from
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_recipe_arguments(parser)
+    parser.add_argument("--restart", action="store_true", help="set the folder's run aside and start over")
+
+
+def run(args: argparse.Namespace) -> None:
+    draft = draft_from(args)
+
+    from k3lab.runs import fit
+
+    _quieten_lightning()
+    fit(draft, restart=args.restart)
+
+
+def _quieten_lightning() -> None:
+    """Its tips and guesses are about Trainers set up by hand. Its other warnings still show."""
+    from lightning.fabric.utilities.warnings import PossibleUserWarning
+
+    for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    warnings.filterwarnings("ignore", category=PossibleUserWarning)
+    warnings.filterwarnings("ignore", category=FutureWarning, module=r"lightning\.")
+    warnings.filterwarnings("ignore", message="Be aware that when using `ckpt_path`, callbacks")

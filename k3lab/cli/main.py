@@ -1,0 +1,84 @@
+"""Pick the command, run it, and turn a user's mistake into a message."""
+
+import argparse
+import difflib
+import importlib
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from k3lab.errors import RunStopped
+
+COMMANDS = {
+    "fit": "train a recipe, or continue its run",
+    "recipes": "list the built-in recipes",
+    "inspect": "show a recipe resolved, with its parameters, FLOPs and memory",
+    "data": "pack your files into shards, or check shards",
+    "generate": "continue a prompt, or describe a picture",
+    "export": "write a model in the Hugging Face layout",
+}
+# By name, since importing these classes would take seconds.
+_MISTAKES = {"UserError", "ImageError", "DataError", "ModelError", "KernelError"}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parse(list(sys.argv[1:] if argv is None else argv))
+    # `python -m` finds a user's plug-ins in the working folder, and the `k3lab` script should too.
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+    try:
+        status = args.run(args) or 0
+        sys.stdout.flush()
+    except ValueError as error:
+        if not any(kind.__name__ in _MISTAKES and kind.__module__.startswith("k3lab.") for kind in type(error).mro()):
+            raise
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    except RunStopped as stop:
+        print(stop, file=sys.stderr)
+        return stop.status
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return 128 + signal.SIGINT
+    except BrokenPipeError:  # as under `| head`; without this, Python complains again when it exits
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    return status
+
+
+def _parse(argv: list[str]) -> argparse.Namespace:
+    """Only the chosen command's module is imported."""
+    listing = "\n".join(f"  {name:<10}{summary}" for name, summary in COMMANDS.items())
+    top = argparse.ArgumentParser(
+        prog="k3lab",
+        usage="%(prog)s COMMAND ...",
+        description=f"Train, change and question the Kimi K3 recipe.\n\ncommands:\n{listing}",
+        epilog="`python -m k3lab fit` trains the quick start. `python -m k3lab COMMAND --help` explains a command.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    top.add_argument("--version", action="store_true", help="show the version and exit")
+    name = argv[0] if argv else "--help"
+    if name.startswith("-"):
+        top.parse_args([name])
+        from importlib.metadata import version
+
+        print(f"k3lab {version('k3lab')}")
+        top.exit()
+    if name not in COMMANDS:
+        (nearest,) = difflib.get_close_matches(name, COMMANDS, n=1, cutoff=0)
+        top.error(f"there is no command {name!r}. Did you mean {nearest}? The commands are {', '.join(COMMANDS)}")
+
+    command = importlib.import_module(f"k3lab.cli.{name}")
+    parser = argparse.ArgumentParser(prog=f"k3lab {name}", description=COMMANDS[name].capitalize() + ".")
+    command.add_arguments(parser)
+    args, left_over = parser.parse_known_args(argv[1:])
+    # argparse ends a list of positionals at the first flag, as in `fit a=1 --restart b=2`.
+    if left_over and hasattr(args, "overrides") and not any(word.startswith("-") for word in left_over):
+        args.overrides += left_over
+    elif left_over:
+        hint = " (overrides have no dashes: write key=value)" if hasattr(args, "overrides") else ""
+        parser.error(f"unrecognized arguments: {' '.join(left_over)}{hint}")
+    args.run = command.run
+    return args

@@ -1,0 +1,76 @@
+"""Dotted keys: which ones a schema has, and which one a mistaken key was meant to be."""
+
+import dataclasses
+import difflib
+import types
+import typing
+from collections.abc import Iterable, Iterator
+from typing import Any, Union
+
+from k3lab.errors import UserError
+
+
+class RecipeError(UserError):
+    """A mistake at one key of a recipe."""
+
+    def __init__(self, key: str, message: str) -> None:
+        super().__init__(message)
+        self.key = key
+
+
+class UnknownKeyError(RecipeError):
+    """A key that its section does not have."""
+
+    def __init__(self, key: str, siblings: Iterable[str], elsewhere: Iterable[str] = ()) -> None:
+        self.siblings = list(siblings)
+        super().__init__(key, f"unknown key {key}. {_suggest(key, self.siblings, list(elsewhere))}")
+
+
+def _suggest(key: str, siblings: list[str], elsewhere: list[str]) -> str:
+    section, _, name = key.rpartition(".")
+    name = name.lower().replace("-", "_")
+    if name in siblings:
+        return f"Did you mean {join(section, name)}?"
+    moved = [other for other in elsewhere if other.rpartition(".")[2] == name]
+    if moved:
+        return f"Did you mean {' or '.join(moved[:3])}?"
+    candidates = {other.rpartition(".")[2]: other for other in reversed(elsewhere)}
+    near = difflib.get_close_matches(name, siblings, n=1, cutoff=0.75)
+    near_elsewhere = difflib.get_close_matches(name, candidates, n=1, cutoff=0.8)
+    if near_elsewhere and not near and near_elsewhere[0] not in siblings:
+        return f"Did you mean {candidates[near_elsewhere[0]]}?"
+    near = near or difflib.get_close_matches(name, siblings, n=1)
+    if near:
+        return f"Did you mean {join(section, near[0])}?"
+    return f"{section or 'A recipe'} takes {', '.join(siblings) or 'no keys'}."
+
+
+def join(section: str, name: object) -> str:
+    return f"{section}.{name}" if section else str(name)
+
+
+def alternatives(hint: Any) -> list[Any]:
+    """The members of a union, or the hint alone."""
+    if typing.get_origin(hint) in (Union, types.UnionType):
+        return [member for argument in typing.get_args(hint) for member in alternatives(argument)]
+    return [hint]
+
+
+def field_hints(schema: Any) -> dict[str, Any]:
+    hints = typing.get_type_hints(schema)
+    return {field.name: hints[field.name] for field in dataclasses.fields(schema) if field.init}
+
+
+def keys_of(schema: Any, section: str = "") -> Iterator[tuple[str, Any]]:
+    """Every dotted key of a dataclass and of those nested in it, with its type."""
+    for name, hint in field_hints(schema).items():
+        yield join(section, name), hint
+        for member in filter(dataclasses.is_dataclass, alternatives(hint)):
+            yield from keys_of(member, join(section, name))
+
+
+def flatten(tree: Any, section: str = "") -> dict[str, Any]:
+    """Nested mappings as one, by dotted key. Lists stay whole."""
+    if not isinstance(tree, dict):
+        return {section: tree}
+    return {key: leaf for name, item in tree.items() for key, leaf in flatten(item, join(section, name)).items()}

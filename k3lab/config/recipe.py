@@ -1,0 +1,187 @@
+"""From a recipe's name and its overrides to a checked `Recipe`."""
+
+import copy
+import dataclasses
+import hashlib
+import itertools
+import os
+import re
+import typing
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from k3lab.config import files
+from k3lab.config.keys import RecipeError, UnknownKeyError, alternatives, flatten, keys_of
+from k3lab.config.merge import Layer, apply, file_layers, interpolate
+from k3lab.config.parse import parse, to_plain
+from k3lab.config.schema import Recipe, RunConfig
+from k3lab.config.text import Text, guess, is_null, read_value
+from k3lab.config.trainer import parse_trainer, trainer_keys
+from k3lab.errors import UserError
+from k3lab.model import ModelConfig
+from k3lab.optim import OptimConfig
+
+_HINTS = dict(keys_of(Recipe))
+_BASE = Layer("defaults", [(("loggers", "tensorboard", "class_path"), "lightning.pytorch.loggers.TensorBoardLogger")])
+
+
+def load_recipe(recipe: str | Path = files.DEFAULT_RECIPE, overrides: Sequence[str] = ()) -> Recipe:
+    """A recipe as it is written. `fit` also brings in the architecture of `run.init_from`."""
+    return read_recipe(recipe, overrides).resolve()
+
+
+def read_recipe(recipe: str | Path = files.DEFAULT_RECIPE, overrides: Sequence[str] = ()) -> "Draft":
+    """Read a recipe, given as a path or a built-in's name, and overrides of the form `key=value`."""
+    file = files.find(str(recipe))
+    layers = [_BASE, *file_layers(file), Layer("", [_setting(override) for override in overrides])]
+    return Draft(layers, _default_folder(file, overrides))
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A recipe whose model may still depend on `run.init_from`, which takes a file to read."""
+
+    layers: list[Layer]
+    default_folder: str
+
+    def run(self) -> RunConfig:
+        with self._locating():
+            return parse(RunConfig, self._tree(only="run")["run"], "run")
+
+    def trainer(self) -> dict[str, Any]:
+        with self._locating():
+            return parse_trainer(self._tree(only="trainer").get("trainer"))
+
+    def resolve(self, inherited: ModelConfig | None = None, *, needs_data: bool = True) -> Recipe:
+        """Check everything. `inherited` replaces the model settings made before `run.init_from` was first set."""
+        with self._locating():
+            tree = self._tree(inherited, needs_data=needs_data)
+            trainer = tree.pop("trainer", None)
+            for section in ("callbacks", "loggers"):
+                if is_null(tree.get(section)):
+                    tree[section] = {}
+            recipe = parse(Recipe, tree)
+            for split in ("train", "val"):
+                if "shards" in recipe.data.sources(split):
+                    key = f"data.{split}.shards"
+                    raise RecipeError(key, f"{key}: a source needs a name, as in data.{split}.photos.shards")
+            return dataclasses.replace(recipe, trainer=parse_trainer(trainer))
+
+    def model_settings_replaced_by(self, inherited: ModelConfig) -> list[str]:
+        """The model settings that were made before `run.init_from`, and that the inherited ones differ from."""
+        tree: dict[str, Any] = {}
+        for layer in itertools.takewhile(lambda layer: not _sets_init_from(layer), self.layers):
+            apply(tree, layer)
+        final = flatten(to_plain(self.resolve(inherited).model))
+        return [key for key, value in flatten(guess(tree.get("model", {}))).items() if final.get(key) != value]
+
+    def _tree(
+        self, inherited: ModelConfig | None = None, *, only: str | None = None, needs_data: bool = True
+    ) -> dict[str, Any]:
+        tree: dict[str, Any] = {}
+        for layer in self.layers:
+            if inherited and _sets_init_from(layer):
+                tree["model"] = _inherit(inherited, tree.get("model"))
+                inherited = None
+            apply(tree, layer)
+        run = tree.setdefault("run", {})
+        if isinstance(run, dict) and is_null(run.get("dir")):
+            run["dir"] = self.default_folder
+        if not needs_data and isinstance(data := tree.setdefault("data", {}), dict):
+            tree["data"] = {"train": "???"} | _quote_gaps(data)
+        return interpolate(tree, _defaults(), only)
+
+    @contextmanager
+    def _locating(self) -> Iterator[None]:
+        """Add to an error the file that its key came from, and the keys of other sections that it may have meant."""
+        try:
+            yield
+        except RecipeError as error:
+            message = str(error)
+            if isinstance(error, UnknownKeyError) and ".init_args" not in message:
+                elsewhere = [key for key in _HINTS if ".init_args" not in key and ".class_path" not in key]
+                message = str(UnknownKeyError(error.key, error.siblings, [*elsewhere, *trainer_keys(), "extends"]))
+            within = f"{error.key}."
+            sources = [
+                layer.source
+                for layer in self.layers
+                if any(f"{key}.".startswith(within) or within.startswith(f"{key}.") for key in _settings_of(layer))
+            ]
+            if sources and sources[-1]:
+                message += f" (in {sources[-1]})"
+            raise RecipeError(error.key, message) from error
+
+
+def _settings_of(layer: Layer) -> dict[str, Any]:
+    return flatten({".".join(path): value for path, value in layer.settings})
+
+
+def _sets_init_from(layer: Layer) -> bool:
+    return not is_null(_settings_of(layer).get("run.init_from"))
+
+
+def _inherit(inherited: ModelConfig, earlier: Any) -> dict[str, Any]:
+    """The inherited architecture. A text-only one gains the vision tower that the recipe had."""
+    model = to_plain(inherited)
+    if model["vision_config"] is None and isinstance(earlier, dict):
+        model["vision_config"] = copy.deepcopy(earlier.get("vision_config"))
+    return model
+
+
+def _quote_gaps(tree: Any) -> Any:
+    if isinstance(tree, dict):
+        return {key: _quote_gaps(item) for key, item in tree.items()}
+    if isinstance(tree, list):
+        return [_quote_gaps(item) for item in tree]
+    return "???" if tree == "???" else tree
+
+
+def _defaults() -> dict[str, Any]:
+    run = {field.name: field.default for field in dataclasses.fields(RunConfig) if field.name != "dir"}
+    data = {field.name: field.default for field in dataclasses.fields(_HINTS["data"]) if field.name != "train"}
+    return to_plain({"run": run, "model": ModelConfig(), "data": data, "optim": OptimConfig()})
+
+
+def _setting(override: str) -> tuple[tuple[str, ...], Any]:
+    key, equals, text = override.partition("=")
+    key = key.strip().lstrip("+")  # Hydra's habit
+    if not equals or not key:
+        raise UserError(f"{override!r} is not an override: write key=value, with no spaces around the =")
+    if len(re.findall(r"[\[{.]", key)) > files.MAX_DEPTH or _nesting(text) > files.MAX_DEPTH:
+        raise UserError(f"{key[:80]} is nested deeper than the limit of {files.MAX_DEPTH} levels")
+    if key == "extends":
+        raise UserError("extends cannot be overridden: write a recipe file that extends what you want")
+
+    path = tuple(key.split("."))
+    for length in range(1, len(path)):
+        # The names in a mapping of numbers are patterns, such as vision.*, and keep their dots.
+        for hint in alternatives(_HINTS.get(".".join(path[:length]))):
+            if typing.get_args(hint) in ((str, float), (str, int)):
+                path = (*path[:length], ".".join(path[length:]))
+    value = read_value(text)
+    is_text = set(alternatives(_HINTS.get(key))) <= {str, Path, type(None)} and key in _HINTS
+    return path, Text(text) if is_text and not isinstance(value, str) else value
+
+
+def _nesting(text: str) -> int:
+    depth = deepest = 0
+    for character in text:
+        depth += (character in "[{") - (character in "]}")
+        deepest = max(deepest, depth)
+    return deepest
+
+
+def _default_folder(file: Path, overrides: Sequence[str]) -> str:
+    """The same command gives the same name, in any order of its overrides, and another command a different one."""
+    built_in = {path: name for name, path in files.built_ins(files.RECIPES).items()}.get(file)
+    origin = built_in or os.path.relpath(file)
+    settings = sorted(dict(override.partition("=")[::2] for override in overrides).items())
+    words = [built_in or file.stem, *(f"{key.rpartition('.')[2]}-{value}" for key, value in settings)]
+    name = "-".join(re.sub(r"[^\w.]+", "-", word).strip("-.") for word in words)
+    if settings or not (built_in or origin == f"{name}.yaml"):
+        digest = hashlib.sha256(repr((origin, settings)).encode()).hexdigest()[:6]
+        name = f"{name[:60].rstrip('-.')}-{digest}"
+    return f"runs/{name}"

@@ -1,0 +1,94 @@
+"""The processes of a run. Rank 0 decides everything once and tells the others, which ran the same command line."""
+
+import os
+import subprocess
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.strategies import ParallelStrategy
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
+
+from k3lab.errors import RunStopped, UserError
+from k3lab.runs.plugins import instantiate
+
+T = TypeVar("T")
+
+_LAUNCHER = "K3LAB_LAUNCHER_PID"
+
+
+class Cluster:
+    """Knows the ranks before the run's own Trainer can be built, which needs the folder that rank 0 chooses."""
+
+    def __init__(self, arguments: dict[str, Any]) -> None:
+        self._started_by_rank_zero = os.environ.get(_LAUNCHER, str(os.getpid())) != str(os.getpid())
+        if self._started_by_rank_zero:
+            threading.Thread(target=_exit_with, args=(int(os.environ[_LAUNCHER]),), daemon=True).start()
+
+        self.defaults = {"devices": 1, "num_nodes": 1}
+        if torch.distributed.is_available() and torch.distributed.is_torchelastic_launched():
+            on_node = int(os.environ["LOCAL_WORLD_SIZE"])
+            self.defaults = {"devices": on_node, "num_nodes": int(os.environ["WORLD_SIZE"]) // on_node}
+        try:
+            given = {name: value for name, value in instantiate(arguments, "trainer").items() if value is not None}
+            probe = Trainer(**self.defaults | given, logger=False)
+        except (MisconfigurationException, ValueError, TypeError) as error:
+            raise UserError(f"trainer: Lightning refuses these settings: {error}") from error
+        self._strategy = probe.strategy
+        self.device = probe.strategy.root_device
+        self.is_rank_zero = probe.is_global_zero
+
+        launched = self.defaults["devices"] * self.defaults["num_nodes"]
+        if launched > 1 and probe.num_devices * probe.num_nodes != launched:
+            raise UserError(
+                f"torchrun started {launched} processes, but the recipe asks for {probe.num_devices * probe.num_nodes}: "
+                f"set trainer.devices={self.defaults['devices']} trainer.num_nodes={self.defaults['num_nodes']}"
+            )
+
+    def share(self, plan: T | None) -> T | None:
+        """Start the other ranks, and give them rank 0's `plan`. None means that there is nothing to do."""
+        strategy = self._strategy
+        if not isinstance(strategy, ParallelStrategy):
+            return plan
+        assert strategy.launcher and strategy.cluster_environment
+        if not strategy.cluster_environment.creates_processes_externally:
+            if plan is None and self.is_rank_zero and strategy.world_size == len(strategy.parallel_devices or ()):
+                return None
+            os.environ[_LAUNCHER] = str(os.getpid())
+        # The run's Trainer finds the processes and their group in place, and starts no more.
+        strategy.launcher.launch(strategy.setup_environment)
+        os.environ.pop(_LAUNCHER, None)
+        return strategy.broadcast(plan)
+
+    @contextmanager
+    def leaving_together(self) -> Iterator[None]:
+        """After an end that every rank reaches, part in order and let rank 0 alone say why."""
+        try:
+            yield
+        except RunStopped as stop:
+            if stop.on_every_rank:
+                self._leave()
+                if not self.is_rank_zero:
+                    # Lightning would answer a child's failure by killing rank 0, whose status is the command's.
+                    raise SystemExit(0 if self._started_by_rank_zero else stop.status) from None
+            raise
+        self._leave()
+
+    def _leave(self) -> None:
+        if isinstance(self._strategy, ParallelStrategy) and torch.distributed.is_initialized():
+            self._strategy.barrier()
+            torch.distributed.destroy_process_group()
+        for process in getattr(self._strategy.launcher, "procs", ()):
+            with suppress(subprocess.TimeoutExpired):  # one that lingers exits when this process does
+                process.wait(30)
+
+
+def _exit_with(parent: int) -> None:
+    """Once rank 0 is killed, the others would wait for it in a collective, holding their GPUs."""
+    while os.getppid() == parent:
+        time.sleep(0.2)
+    os._exit(1)

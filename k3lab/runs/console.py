@@ -1,0 +1,35 @@
+"""What a run prints, outside its progress bar. Only rank 0 speaks."""
+
+import rich
+from lightning.pytorch.utilities import rank_zero_only
+from rich.text import Text
+
+_LABEL_WIDTH = 10
+
+
+@rank_zero_only
+def say(label: str, text: str, style: str = "bold cyan") -> None:
+    """A line under a label. It is never wrapped, so paths and commands can be copied."""
+    body = text.replace("\n", "\n" + " " * _LABEL_WIDTH)
+    rich.get_console().print(Text.assemble((f"{label:<{_LABEL_WIDTH - 1}} ", style), body), soft_wrap=True)
+
+
+def warn(text: str) -> None:
+    say("warning", text, style="bold yellow")
+
+
+def format_count(count: float) -> str:
+    for size, unit in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "K")):
+        if count >= 0.9995 * size:
+            return f"{count / size:.3g}{unit}"
+    return f"{count:.0f}"
+
+
+def format_duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}:{minutes:02}:{seconds:02}" if hours else f"{minutes}:{seconds:02}"
+
+
+def format_metrics(metrics: dict[str, float]) -> str:
+    return "  ".join(f"{name} {value:.4g}" for name, value in metrics.items())

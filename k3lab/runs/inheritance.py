@@ -1,0 +1,75 @@
+"""`run.init_from`: take another model's architecture, tokenizer and weights."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+
+from torch import Tensor
+
+from k3lab.config.recipe import Draft
+from k3lab.config.schema import Recipe
+from k3lab.errors import UserError
+from k3lab.model import K3, ModelConfig
+from k3lab.pretrained import read_config
+from k3lab.runs.console import say
+from k3lab.runs.folder import RunFolder
+
+_TABLES = ("embed_tokens.weight", "lm_head.weight")
+
+
+def inherited_config(draft: Draft, *, restart: bool = False) -> ModelConfig | None:
+    """A run that has started keeps its own copy, so that it resumes after its source has changed or gone."""
+    run = draft.run()
+    if run.init_from is None:
+        return None
+    copy = RunFolder(run.dir).inherited
+    if copy.exists() and not restart and (saved := json.loads(copy.read_bytes()))["init_from"] == str(run.init_from):
+        return ModelConfig.from_dict(saved["model"])
+    return read_config(run.init_from, trust_code=run.trust_code)
+
+
+def resolve(draft: Draft, *, needs_data: bool = True) -> Recipe:
+    return draft.resolve(inherited_config(draft), needs_data=needs_data)
+
+
+def load_weights(model: K3, source: Mapping[str, Tensor], origin: str) -> None:
+    """Copy every tensor whose name and shape match, and list the others."""
+    own = model.state_dict()
+    fresh, reshaped, grown = [], [], []
+    for name, tensor in own.items():
+        theirs = source.get(name)
+        if theirs is None:
+            fresh.append(name)
+        elif theirs.shape == tensor.shape:
+            tensor.copy_(theirs)
+        elif name in _TABLES and theirs.shape[1:] == tensor.shape[1:]:
+            rows = min(len(theirs), len(tensor))
+            tensor[:rows] = theirs[:rows]
+            grown.append(f"{name} (the first {rows:,} of {len(tensor):,} rows)")
+        else:
+            reshaped.append(name)
+    loaded = len(own) - len(fresh) - len(reshaped)
+    if not loaded:
+        raise UserError(f"run.init_from: no tensor of {origin} fits the model that the recipe's overrides describe")
+
+    lines = [f"{loaded:,} of {len(own):,} tensors loaded from {origin}"]
+    for heading, names in (
+        ("not loaded, since the source has none", _grouped(fresh)),
+        ("not loaded, since the shape differs", _grouped(reshaped)),
+        ("partly loaded", grown),
+        ("in the source and not used", _grouped(name for name in source if name not in own)),
+    ):
+        lines += [f"{heading}:", *(f"  {name}" for name in names)] if names else []
+    say("weights", "\n".join(lines))
+
+
+def _grouped(names: Iterable[str]) -> list[str]:
+    """Names that differ only in a layer's number share a line."""
+    numbers: dict[tuple[str, str], list[str]] = {}
+    for name in names:
+        before, number, after = [*re.split(r"(?<=\.)(\d+)(?=\.)", name, maxsplit=1), "", ""][:3]
+        numbers.setdefault((before, after), []).append(number)
+    return [
+        before + (found[0] if len(found) == 1 else "{" + ",".join(found) + "}") + after
+        for (before, after), found in numbers.items()
+    ]

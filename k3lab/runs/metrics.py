@@ -1,0 +1,91 @@
+"""`metrics.csv`: one row for each logged step, written as the run goes, with its history kept on resume."""
+
+import csv
+import io
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch.loggers import Logger
+from lightning.pytorch.utilities import rank_zero_only
+
+from k3lab.datamodules.files import write_atomically
+
+Row = dict[str, float]
+
+
+def read_metrics(file: Path) -> list[Row]:
+    """The rows, without their empty cells and without a last line that a kill cut short."""
+    text = file.read_text(encoding="utf-8") if file.exists() else ""
+    rows = csv.DictReader(io.StringIO(text[: text.rfind("\n") + 1]))
+    return [{name: float(cell) for name, cell in row.items() if cell} for row in rows]
+
+
+def latest(rows: list[Row]) -> Row:
+    return {name: value for row in rows for name, value in row.items()}
+
+
+class MetricsFile(Logger):
+    """Rows after `resumed_step` are dropped: the run is about to take those steps again."""
+
+    def __init__(self, file: Path, resumed_step: int = 0) -> None:
+        super().__init__()
+        self.file = file
+        self._columns = dict.fromkeys(["step", "train/loss", "val/loss"])
+        self._forget_after(resumed_step)
+
+    @property
+    def name(self) -> str:
+        return ""
+
+    @property
+    def version(self) -> str:
+        return ""
+
+    @property
+    def save_dir(self) -> str:
+        return str(self.file.parent)
+
+    def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
+        """They are in recipe.yaml."""
+
+    @rank_zero_only
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        row = {name: float(value) for name, value in metrics.items() if name != "epoch"}
+        row["step"] = self._last.get("step", 0) if step is None else step
+        is_next = row["step"] > self._last.get("step", -1)
+        if is_next and row.keys() <= self._columns.keys():
+            self._write_last(row, self._end)
+        elif row["step"] == self._last.get("step") and row.keys() <= self._columns.keys():
+            self._write_last(self._last | row, self._last_start)
+        else:
+            by_step = {old["step"]: old for old in read_metrics(self.file)}
+            by_step[row["step"]] = by_step.get(row["step"], {}) | row
+            self._rewrite([by_step[step] for step in sorted(by_step)])
+
+    @rank_zero_only
+    def _forget_after(self, step: int) -> None:
+        self._rewrite([row for row in read_metrics(self.file) if row["step"] <= step] if step else [])
+
+    def _write_last(self, row: Row, start: int) -> None:
+        line = self._line(row).encode()
+        with self.file.open("r+b") as file:
+            file.seek(start)
+            file.write(line)
+            file.truncate()
+        self._last, self._last_start, self._end = row, start, start + len(line)
+
+    def _rewrite(self, rows: list[Row]) -> None:
+        self._columns |= dict.fromkeys(latest(rows))
+        header = io.StringIO()
+        csv.writer(header, lineterminator="\n").writerow(self._columns)
+        lines = [header.getvalue(), *map(self._line, rows)]
+        write_atomically(self.file, "".join(lines))
+        self._last = rows[-1] if rows else {}
+        self._end = self.file.stat().st_size
+        self._last_start = self._end - len(lines[-1].encode())
+
+    def _line(self, row: Row) -> str:
+        # Nine digits hold a float32 exactly, and counts are written whole.
+        cells = {name: f"{value:.0f}" if float(value).is_integer() else f"{value:.9g}" for name, value in row.items()}
+        return ",".join(cells.get(name, "") for name in self._columns) + "\n"

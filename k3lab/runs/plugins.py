@@ -1,0 +1,74 @@
+"""Build the callbacks, loggers and Trainer arguments that a recipe names by `class_path`."""
+
+import importlib.util
+import secrets
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import Callback
+from lightning.pytorch.loggers import Logger, TensorBoardLogger, WandbLogger
+from lightning.pytorch.utilities import rank_zero_only
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
+
+from k3lab.config.schema import Recipe
+from k3lab.config.signatures import signature_of
+from k3lab.datamodules.files import write_atomically
+from k3lab.errors import UserError
+from k3lab.model import Plugin
+
+
+def instantiate(value: Any, key: str) -> Any:
+    """`value` with each plug-in in it built."""
+    if isinstance(value, dict):
+        return {name: instantiate(item, f"{key}.{name}") for name, item in value.items()}
+    if isinstance(value, list):
+        return [instantiate(item, f"{key}.{index}") for index, item in enumerate(value)]
+    if not isinstance(value, Plugin):
+        return value
+    _require_arguments(value, key)
+    arguments = instantiate(value.init_args, f"{key}.init_args")
+    try:
+        return value.load_class()(**arguments)
+    except (MisconfigurationException, ValueError, ImportError) as error:
+        raise UserError(f"{key}: {error}") from error
+
+
+def check_plugins(recipe: Recipe) -> None:
+    """Refuse what cannot be built. Loggers are not built here, since some would open a run on their server."""
+    for section, kind in (("callbacks", Callback), ("loggers", Logger)):
+        for name, plugin in getattr(recipe, section).items():
+            if not issubclass(plugin.load_class(), kind):
+                raise UserError(f"{section}.{name}: {plugin.class_path} is not a lightning.pytorch {kind.__name__}")
+    instantiate(recipe.callbacks, "callbacks")
+    for name, plugin in recipe.loggers.items():
+        _require_arguments(plugin, f"loggers.{name}", supplied="save_dir")
+        if issubclass(plugin.load_class(), WandbLogger) and not importlib.util.find_spec("wandb"):
+            raise UserError(f"loggers.{name} needs Weights & Biases: pip install 'k3lab[wandb]'")
+
+
+def build_loggers(recipe: Recipe, resumed_step: int) -> list[Logger]:
+    """The recipe's loggers, writing into the run folder and carrying on from `resumed_step`."""
+    folder, loggers = recipe.run.dir, []
+    for name, plugin in recipe.loggers.items():
+        cls = plugin.load_class()
+        defaults: dict[str, Any] = {"save_dir": str(folder)} if "save_dir" in signature_of(cls).hints else {}
+        if issubclass(cls, TensorBoardLogger):
+            # purge_step hides what a killed run logged after its last checkpoint.
+            defaults |= {"name": name, "version": "", "default_hp_metric": False, "purge_step": resumed_step + 1}
+        if issubclass(cls, WandbLogger):
+            defaults |= {"id": _wandb_id(folder / "wandb_id"), "name": folder.resolve().name}
+        loggers.append(instantiate(Plugin(plugin.class_path, defaults | plugin.init_args), f"loggers.{name}"))
+    return loggers
+
+
+@rank_zero_only
+def _wandb_id(file: Path) -> str:
+    if not file.exists():
+        write_atomically(file, secrets.token_hex(8))
+    return file.read_text().strip()
+
+
+def _require_arguments(plugin: Plugin, key: str, supplied: str | None = None) -> None:
+    for name in signature_of(plugin.load_class()).required:
+        if name not in plugin.init_args and name != supplied:
+            raise UserError(f"{key}.init_args.{name} must be set: {plugin.class_path} has no default for it")

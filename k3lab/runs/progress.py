@@ -1,0 +1,125 @@
+"""Follow a run on the console: the paths that operations took, a bar of optimizer steps, and each validation."""
+
+import time
+from collections import defaultdict
+from typing import Any
+
+import rich
+from lightning.pytorch import Callback, LightningModule, Trainer
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from k3lab.ops.dispatch import paths_taken
+from k3lab.runs.console import format_duration, format_metrics, say
+from k3lab.runs.curves import draw_curves
+from k3lab.runs.folder import RunFolder
+from k3lab.runs.metrics import read_metrics
+
+_BAR_SECONDS = 0.25  # reading the loss waits for the GPU, so it is not read at every step
+_LINE_SECONDS = 30.0
+_CURVES_SECONDS = 300.0
+
+
+class RunProgress(Callback):
+    """A bar on a terminal and an occasional line elsewhere. It also keeps what `summary.json` says of the training."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self.folder = folder
+        self.show_steps = True
+        self.kernel_paths: dict[str, list[dict[str, str]]] = {}
+        self.seconds = 0.0
+        self._bar: Progress | None = None
+        self._first_step: tuple[int, float] | None = None
+        self._step = 0
+        self._started = self._shown_at = self._drawn_at = time.monotonic()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"seconds": self.seconds, "kernel_paths": self.kernel_paths}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.seconds, self.kernel_paths = state_dict["seconds"], state_dict["kernel_paths"]
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._step = trainer.global_step
+        self._started = time.monotonic() - self.seconds
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any) -> None:
+        if trainer.global_step == self._step or not trainer.is_global_zero:
+            return
+        self._step, now = trainer.global_step, time.monotonic()
+        self.seconds = now - self._started
+        if self._first_step is None:
+            self._first_step = (self._step, now)  # it compiles kernels, so the pace is measured from its end
+            self._report_paths()
+            self._start_bar(trainer)
+        if self.show_steps and now - self._shown_at >= (_BAR_SECONDS if self._bar else _LINE_SECONDS):
+            self._show(trainer, now)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.sanity_checking or not trainer.is_global_zero:
+            return
+        self._shown_at = now = time.monotonic()
+        self.seconds = now - self._started
+        metrics = headline({name: float(value) for name, value in trainer.callback_metrics.items()})
+        say("step", f"{self._count(trainer)}  {format_duration(self.seconds)}  {format_metrics(metrics)}")
+        if now - self._drawn_at >= _CURVES_SECONDS:
+            self._drawn_at = now
+            draw_curves(read_metrics(self.folder.metrics), self.folder.curves, self.folder.path.resolve().name)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._stop_bar()
+        self._report_paths()
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._stop_bar()
+
+    def _report_paths(self) -> None:
+        """Print the paths that are new in this process."""
+        taken = {operation: [vars(path) for path in paths] for operation, paths in paths_taken().items()}
+        known = self.kernel_paths if self._first_step and self._first_step[0] < self._step else {}
+        operations = defaultdict(list)
+        for operation, paths in taken.items():
+            for path in paths:
+                if path not in known.get(operation, ()):
+                    operations[path["backend"], path["reason"]].append(operation)
+        for (backend, reason), names in operations.items():
+            say("kernels", f"{'Triton' if backend == 'triton' else 'PyTorch'} ({reason}): {', '.join(names)}")
+        self.kernel_paths = taken
+
+    def _start_bar(self, trainer: Trainer) -> None:
+        if self.show_steps and rich.get_console().is_interactive:
+            details = TextColumn("{task.description}", markup=False)
+            label = TextColumn("training ", style="bold cyan")
+            self._bar = Progress(
+                label, BarColumn(24), MofNCompleteColumn(), details, auto_refresh=False, transient=True
+            )
+            self._bar.add_task("", total=trainer.max_steps, completed=self._step)
+            self._bar.start()
+
+    def _stop_bar(self) -> None:
+        if self._bar:
+            self._bar.stop()
+            self._bar = None
+
+    def _show(self, trainer: Trainer, now: float) -> None:
+        assert self._first_step
+        self._shown_at = now
+        steps, seconds = self._step - self._first_step[0], now - self._first_step[1]
+        details = [format_duration(self.seconds)]
+        if (loss := trainer.callback_metrics.get("train/loss")) is not None:
+            details.append(format_metrics({"train/loss": float(loss)}))
+        if steps:
+            left = format_duration((trainer.max_steps - self._step) * seconds / steps)
+            details += [f"{steps / seconds:.3g} steps/s", f"{left} left"]
+        if self._bar:
+            self._bar.update(self._bar.task_ids[0], completed=self._step, description="  ".join(details), refresh=True)
+        else:
+            say("step", "  ".join([self._count(trainer), *details]))
+
+    def _count(self, trainer: Trainer) -> str:
+        return f"{self._step:>{len(str(trainer.max_steps))}}/{trainer.max_steps}"
+
+
+def headline(metrics: dict[str, float]) -> dict[str, float]:
+    """The few figures worth a place on the console."""
+    names = ["train/loss", "val/loss", "val/bits_per_byte", *sorted(name for name in metrics if "accuracy" in name)]
+    return {name: metrics[name] for name in names if name in metrics}

@@ -1,0 +1,108 @@
+"""Whether a folder's run can go on under a recipe, and from which checkpoint."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from k3lab.checkpoints import KEY, DamagedCheckpointError, checkpoints_in, read_checkpoint
+from k3lab.config.keys import flatten
+from k3lab.config.recipe import load_recipe
+from k3lab.config.schema import Recipe
+from k3lab.errors import UserError
+from k3lab.optim.schedules import lr_factor
+from k3lab.runs.console import say, warn
+from k3lab.runs.folder import RunFolder
+from k3lab.runs.summary import read_summary
+
+# Where a run runs and how it is watched and saved; not what it learns.
+MAY_CHANGE = (
+    *("description", "callbacks", "loggers", "data.num_workers"),
+    *("run.dir", "run.checkpoint_every", "run.checkpoint_minutes", "run.keep_checkpoints"),
+    *("trainer.accelerator", "trainer.devices", "trainer.num_nodes", "trainer.strategy"),
+    *("trainer.log_every_n_steps", "trainer.enable_progress_bar", "trainer.enable_model_summary", "trainer.profiler"),
+)
+_START_OVER = "--restart sets the old run aside and starts over"
+
+
+@dataclass(frozen=True)
+class History:
+    """What a folder holds. Finding it out changes nothing."""
+
+    recipe: Recipe
+    summary: dict[str, Any] | None
+    damaged: dict[Path, str]
+    checkpoint: Path | None = None  # The newest that is whole.
+    step: int = 0
+    saved_model: dict[str, Any] = field(default_factory=dict)  # What that checkpoint says of the model.
+
+
+def read_history(folder: RunFolder) -> History | None:
+    """None if the folder holds no training that could be lost."""
+    files = checkpoints_in(folder.path) if folder.holds_a_run else []
+    summary = read_summary(folder) if folder.holds_a_run else None
+    if not files and not summary:
+        return None
+    # The plug-ins that watched the run may be gone by now.
+    recipe = load_recipe(folder.recipe, ["callbacks=null", "loggers=null"])
+    damaged = {}
+    for file in files:
+        try:
+            content = read_checkpoint(file)
+        except DamagedCheckpointError as error:
+            damaged[file] = str(error)
+        else:
+            return History(recipe, summary, damaged, file, content["global_step"], content[KEY])
+    return History(recipe, summary, damaged)
+
+
+def is_finished(folder: RunFolder, history: History, recipe: Recipe) -> bool:
+    """Whether nothing is left to do. Raises if the run cannot go on under `recipe`."""
+    if changes := forbidden_changes(history.recipe, recipe):
+        raise UserError(
+            f"{folder.path} holds a run with other settings:\n  " + "\n  ".join(changes) + "\n"
+            f"Choose another run.dir (with run.init_from={folder.path} to start from its weights); {_START_OVER}."
+        )
+    if history.summary and not history.damaged:
+        # A run that a callback or a time limit ended early goes on only if something has changed.
+        if history.summary["step"] >= recipe.max_steps or folder.has_recipe(recipe):
+            return True
+    if history.checkpoint is None:
+        found = "".join(f"\n  {damage}" for damage in history.damaged.values())
+        raise UserError(f"{folder.path} has no good checkpoint to continue from; {_START_OVER}.{found}")
+    return False
+
+
+def forbidden_changes(old: Recipe, new: Recipe) -> list[str]:
+    before, after = flatten(old.to_dict()), flatten(new.to_dict())
+    changes = []
+    for key in before | after:
+        free = any(f"{key}.".startswith(f"{allowed}.") for allowed in MAY_CHANGE)
+        raised = key == "trainer.max_steps" and after[key] > before[key]
+        if not free and not raised and before.get(key) != after.get(key):
+            was, now = (
+                json.dumps(side[key], ensure_ascii=False) if key in side else "unset" for side in (before, after)
+            )
+            changes.append(f"{key}: was {was}, now {now}")
+    # The first pattern that matches wins, so their order is a setting too.
+    if not changes and list(old.optim.lr_by_name) != list(new.optim.lr_by_name):
+        changes.append("optim.lr_by_name: the patterns are in another order")
+    return changes
+
+
+def prepare_to_resume(folder: RunFolder, history: History, recipe: Recipe) -> None:
+    for file, damage in history.damaged.items():
+        kept = file.replace(file.with_suffix(".damaged"))
+        warn(f"{damage}\nFalling back on the last good checkpoint. The damaged file is now {kept.name}")
+    folder.summary.unlink(missing_ok=True)
+    say("resuming", f"from step {history.step:,} of {recipe.max_steps:,} ({history.checkpoint})")
+
+    old, new = history.recipe.max_steps, recipe.max_steps
+    if new > old:
+        was = recipe.optim.lr * lr_factor(recipe.optim, history.step, old)
+        now = recipe.optim.lr * lr_factor(recipe.optim, history.step + 1, new)
+        say(
+            "schedule",
+            f"max_steps rose from {old:,} to {new:,}. The {recipe.optim.schedule} schedule is laid out again over "
+            f"{new:,} steps, so the learning rate goes from {was:.3g} to {now:.3g} at the next one",
+        )

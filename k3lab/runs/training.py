@@ -1,0 +1,158 @@
+"""Train a recipe to its end, from wherever its folder left off."""
+
+import errno
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import Checkpoint, ProgressBar
+from lightning.pytorch.plugins import CheckpointIO
+
+from k3lab.config.recipe import Draft
+from k3lab.datamodules import PackedDataModule
+from k3lab.errors import RunStopped
+from k3lab.model import K3
+from k3lab.model.accounting import count_parameters
+from k3lab.modules import NonFiniteLossError, TextModule, VisionLanguageModule
+from k3lab.ops.dispatch import use_kernels
+from k3lab.pretrained import read_pretrained
+from k3lab.runs.cluster import Cluster
+from k3lab.runs.console import format_count, say
+from k3lab.runs.folder import RunFolder
+from k3lab.runs.inheritance import load_weights
+from k3lab.runs.loop import count_in_optimizer_steps
+from k3lab.runs.metrics import MetricsFile
+from k3lab.runs.planning import Plan, make_plan
+from k3lab.runs.plugins import build_loggers, instantiate
+from k3lab.runs.progress import RunProgress
+from k3lab.runs.randomness import SeedEachStep, seed_generators
+from k3lab.runs.saving import AtomicCheckpointIO, Checkpointer, what_survives
+from k3lab.runs.signals import StopSignals
+from k3lab.runs.summary import device_name, say_results, write_summary
+
+
+def fit(draft: Draft, *, restart: bool = False) -> None:
+    """Every rank calls this. It raises `RunStopped` if a signal, a full disk or a non-finite loss ends the run."""
+    cluster = Cluster(draft.trainer())
+    with ExitStack() as held:
+        with _explaining_failures(RunFolder(draft.run().dir)):
+            plan = make_plan(draft, cluster.device, held, restart=restart) if cluster.is_rank_zero else None
+        plan = cluster.share(plan)
+        with cluster.leaving_together():
+            if plan:
+                with _explaining_failures(RunFolder(plan.recipe.run.dir)), use_kernels(plan.recipe.run.kernels):
+                    _train(plan, cluster)
+
+
+def _train(plan: Plan, cluster: Cluster) -> None:
+    recipe, folder = plan.recipe, RunFolder(plan.recipe.run.dir)
+    model = _build_model(plan)
+    kind = VisionLanguageModule if model.vision else TextModule
+    module = kind(model, recipe.optim, activation_checkpointing=recipe.run.activation_checkpointing)
+    data = PackedDataModule(
+        recipe.data,
+        vocab_size=plan.model.vocab_size,
+        tokenizer=plan.tokenizer,
+        image_processor=plan.image_processor,
+        seed=recipe.run.seed,
+    )
+    progress = RunProgress(folder)
+    with StopSignals(announce=cluster.is_rank_zero) as signals:
+        trainer = _build_trainer(plan, cluster, progress, signals)
+        _introduce(plan, model, trainer)
+        trainer.fit(module, datamodule=data, ckpt_path=plan.checkpoint, weights_only=True)
+        if trainer.is_global_zero:
+            say_results(folder, write_summary(folder, trainer, model, progress))
+
+
+def _build_model(plan: Plan) -> K3:
+    run = plan.recipe.run
+    seed_generators(run.seed)
+    model = K3(plan.model)
+    if plan.checkpoint is None:
+        source = read_pretrained(run.init_from, run.trust_code).state_dict if run.init_from else {}
+        # A timm tower starts from timm's weights, and what the source has for it goes on top.
+        if model.vision and any(
+            f"vision.vision_tower.{name}" not in source for name in model.vision.vision_tower.state_dict()
+        ):
+            model.vision.load_pretrained()
+        if run.init_from:
+            load_weights(model, source, str(run.init_from))
+    return model
+
+
+def _build_trainer(plan: Plan, cluster: Cluster, progress: RunProgress, signals: StopSignals) -> Trainer:
+    recipe = plan.recipe
+    given = {name: value for name, value in instantiate(recipe.trainer, "trainer").items() if value is not None}
+    validate_every = given.pop("val_check_interval", None)
+    checkpointer = Checkpointer(recipe.run, signals, enabled=given.pop("enable_checkpointing", True))
+
+    callbacks = list(instantiate(recipe.callbacks, "callbacks").values())
+    has_own_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
+    progress.show_steps = given.pop("enable_progress_bar", True) and not has_own_bar
+    plugins = given.pop("plugins", [])
+    plugins = plugins if isinstance(plugins, list) else [plugins]
+    if not any(isinstance(plugin, CheckpointIO) for plugin in plugins):
+        plugins.append(AtomicCheckpointIO())
+    metrics = MetricsFile(RunFolder(recipe.run.dir).metrics, plan.step)
+
+    defaults: dict[str, Any] = cluster.defaults | {
+        "precision": "bf16-mixed" if cluster.device.type == "cuda" else "32-true",
+        "log_every_n_steps": 10,
+        "num_sanity_val_steps": 0,
+        "enable_model_summary": False,
+        "enable_autolog_hparams": False,
+    }
+    if not recipe.data.sources("val"):
+        given["limit_val_batches"] = 0
+    trainer = Trainer(
+        **defaults | given,
+        default_root_dir=recipe.run.dir,
+        max_epochs=-1,
+        check_val_every_n_epoch=None,
+        val_check_interval=(validate_every or recipe.max_steps) * given.get("accumulate_grad_batches", 1),
+        callbacks=[SeedEachStep(recipe.run.seed), progress, *callbacks],
+        logger=[metrics, *build_loggers(recipe, plan.step)],
+        plugins=plugins,
+        enable_progress_bar=has_own_bar,
+        enable_checkpointing=any(isinstance(callback, Checkpoint) for callback in callbacks),
+    )
+    count_in_optimizer_steps(trainer, validate_every, checkpointer.after_step)
+    for logger in trainer.loggers:
+        logger.log_hyperparams(recipe.to_dict())
+    return trainer
+
+
+def _introduce(plan: Plan, model: K3, trainer: Trainer) -> None:
+    count, data = count_parameters(model), plan.recipe.data
+    parts = [f"{format_count(count.total)} parameters", f"{format_count(count.active)} active"]
+    parts += [
+        f"{format_count(size)} more in {part}" for part, size in (("vision", count.vision), ("MTP", count.mtp)) if size
+    ]
+    if frozen := sum(parameter.numel() for parameter in model.parameters() if not parameter.requires_grad):
+        parts.append(f"{format_count(frozen)} frozen")
+    say("model", ", ".join(parts))
+
+    device = trainer.strategy.root_device
+    threads = f" with {torch.get_num_threads()} thread{'s' * (torch.get_num_threads() > 1)}" * (device.type == "cpu")
+    say(
+        "device",
+        f"{f'{trainer.world_size} × ' * (trainer.world_size > 1)}{device_name(device)}{threads}, {trainer.precision}",
+    )
+    rows = data.batch_size * trainer.accumulate_grad_batches * trainer.world_size
+    say("training", f"{trainer.max_steps:,} steps of {rows:,} × {data.seq_len:,} tokens")
+
+
+@contextmanager
+def _explaining_failures(folder: RunFolder) -> Iterator[None]:
+    try:
+        yield
+    except NonFiniteLossError as error:
+        raise RunStopped(f"Stopped: {error}. {what_survives(folder)}", on_every_rank=True) from error
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        message = f"Stopped: {error.strerror}. {what_survives(folder)} Make room, then run the same command."
+        raise RunStopped(message) from error
