@@ -1,0 +1,99 @@
+import sys
+
+import pytest
+import torch
+
+import k3lab
+from k3lab import checkpoints
+from k3lab.cli import main
+from k3lab.datamodules import Tokenizer
+from k3lab.errors import UserError
+from k3lab.model import Plugin
+from k3lab.vision import ImageProcessor
+from tests.model.helpers import VISION, random_ids, toy_model
+
+
+def save(model, file, tokenizer=None, **changes):
+    file.parent.mkdir(parents=True, exist_ok=True)
+    ours = checkpoints.describe_model(model.config, tokenizer, model.vision and ImageProcessor()) | changes
+    torch.save({"k3lab": ours, "state_dict": {f"model.{name}": t for name, t in model.state_dict().items()}}, file)
+    return file
+
+
+@pytest.fixture
+def run(tmp_path):
+    tokenizer = Tokenizer.train(["some text to learn from"], 270)
+    model = toy_model(vision_config=VISION, vocab_size=270, media_placeholder_token_id=tokenizer.media_pad_id)
+    save(model, tmp_path / "run" / "checkpoints" / "step-000000001.ckpt", tokenizer)
+    return tmp_path / "run"
+
+
+def test_a_run_folder_gives_its_newest_whole_checkpoint(tmp_path, caplog):
+    models = [toy_model(moe_intermediate_size=size) for size in (4, 6, 8, 10)]
+    files = [save(model, tmp_path / "checkpoints" / f"step-{step:09d}.ckpt") for step, model in enumerate(models)]
+    files[3].write_bytes(files[3].read_bytes()[:5000])
+    flipped = bytearray(files[2].read_bytes())
+    flipped[flipped.index(models[2].lm_head.weight.detach().numpy().tobytes())] ^= 1
+    files[2].write_bytes(flipped)
+
+    ids = random_ids(1, 5)
+    assert torch.equal(k3lab.load(tmp_path)(ids).logits, models[1](ids).logits)
+    assert files[3].name in caplog.text and "fails its checksum" in caplog.text
+
+
+def test_a_checkpoint_imports_its_classes_only_when_allowed(tmp_path, monkeypatch):
+    (tmp_path / "strangers_layer.py").write_text("from k3lab.model.feed_forward import GatedFeedForward as Layer")
+    monkeypatch.syspath_prepend(tmp_path)
+    file = save(toy_model(feed_forward=Plugin("strangers_layer.Layer")), tmp_path / "model.ckpt")
+    del sys.modules["strangers_layer"]
+    with pytest.raises(UserError, match=r"would import and run strangers_layer\.Layer"):
+        k3lab.load(file)
+    assert "strangers_layer" not in sys.modules
+    k3lab.load(file, trust_code=True)
+    assert sys.modules.pop("strangers_layer")
+
+
+def test_what_is_no_model_is_named(tmp_path):
+    torch.save({"weights": torch.zeros(1)}, tmp_path / "foreign.ckpt")
+    torch.save({"k3lab": UserError()}, tmp_path / "pickled.ckpt")
+    (tmp_path / "notes.txt").write_text("hello")
+    save(toy_model(), tmp_path / "future.ckpt", format_version=99)
+    for name, message in {
+        "nowhere": "does not exist",
+        ".": "neither checkpoints/ nor config.json",
+        "notes.txt": "no checkpoint",
+        "foreign.ckpt": "not written by a k3lab module",
+        "pickled.ckpt": "holds Python objects",
+        "future.ckpt": "has format 99",
+    }.items():
+        with pytest.raises(UserError, match=message):
+            k3lab.load(tmp_path / name)
+
+
+def test_an_export_generates_what_its_run_does(run, tmp_path, golden, capsys):
+    assert main(["export", str(run), str(tmp_path / "exported")]) == 0
+    capsys.readouterr()
+    replies = []
+    for model in (run, tmp_path / "exported"):
+        request = ["--prompt", "some", "--image", str(golden / "image.png"), "--max-new-tokens", "6"]
+        assert main(["generate", str(model), *request]) == 0
+        replies.append(capsys.readouterr().out)
+    assert replies[0] == replies[1] != "\n"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "the prompt is empty"),
+        (["--image", "missing.png"], "missing.png"),
+        (["--prompt", "a", "--temperature", "-1"], "temperature must be 0 or more"),
+    ],
+)
+def test_generate_answers_a_mistake_with_status_2(run, capsys, arguments, message):
+    assert main(["generate", str(run), *arguments]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_generate_needs_a_tokenizer(golden, capsys):
+    assert main(["generate", str(golden), "--prompt", "a"]) == 2
+    assert "no tokenizer.json" in capsys.readouterr().err
