@@ -1,6 +1,5 @@
-# One device, and every callback. Remove one with callbacks.NAME=null.
+# Every callback. Remove one with callbacks.NAME=null.
 trainer:
-  devices: 1
   log_every_n_steps: 20
 
 callbacks:
