@@ -1,0 +1,134 @@
+"""Puts every sample of some shards through the steps that training takes, and reports what comes of it."""
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from random import Random
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from k3lab.datamodules.builtin import resolve
+from k3lab.datamodules.config import DataConfig
+from k3lab.datamodules.contact_sheet import Tile
+from k3lab.datamodules.encoding import Encoder
+from k3lab.datamodules.errors import DataError
+from k3lab.datamodules.module import PackedDataModule
+from k3lab.datamodules.samples import Sample
+from k3lab.datamodules.shards import Record, read_shard
+from k3lab.datamodules.skipped import Skip
+from k3lab.datamodules.threads import map_in_order
+from k3lab.vision import ImageError, ImageProcessor, image_size
+
+VOCAB_SIZE = 8192  # of the tokenizer that is trained when none is given
+SHEET_TILES = 24
+
+
+class Distribution:
+    """Counts of whole numbers. Above 10,000 they keep three digits, so that memory does not grow with the data."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[int] = Counter()
+        self._least, self._most, self.total = math.inf, 0, 0
+
+    def add(self, value: int) -> None:
+        self._counts[value if value < 10_000 else round(value, 3 - len(str(value)))] += 1
+        self._least, self._most, self.total = min(self._least, value), max(self._most, value), self.total + value
+
+    def summary(self) -> dict[str, int] | None:
+        if not self._counts:
+            return None
+        middle = {"median": self._quantile(0.5), "p95": self._quantile(0.95)}
+        return {"min": int(self._least), **middle, "max": self._most, "total": self.total}
+
+    def _quantile(self, share: float) -> int:
+        left = share * self._counts.total()
+        for value in sorted(self._counts):
+            if (left := left - self._counts[value]) <= 0:
+                break
+        return int(min(max(value, self._least), self._most))
+
+
+@dataclass
+class CheckReport:
+    """`samples` are those that training would use; every count but `shards` and `skipped` is about them alone."""
+
+    shards: int
+    samples: int = 0
+    skipped: int = 0
+    images: int = 0
+    videos: int = 0
+    cut: int = 0  # longer than a row, and trained on in pieces
+    kinds: Counter[str] = field(default_factory=Counter)
+    sizes: dict[str, Distribution] = field(default_factory=dict)
+    tiles: list[Tile] = field(default_factory=list)  # a uniform draw from the samples that have pictures
+
+    def to_dict(self) -> dict[str, Any]:
+        counts = {name: getattr(self, name) for name in ("samples", "images", "skipped", "videos", "shards", "cut")}
+        return {**counts, "kinds": dict(self.kinds), **{name: sizes.summary() for name, sizes in self.sizes.items()}}
+
+
+class _Seen(NamedTuple):
+    sample: Sample
+    pieces: int
+    sizes: list[tuple[str, int]]
+    picture: tuple[Tensor, tuple[int, int, int]] | None
+
+
+def check_shards(
+    config: DataConfig, workers: int = 1, on_sample: Callable[[Skip | None], None] = lambda _: None
+) -> CheckReport:
+    """Check `config.train`. `on_sample` hears of each sample in order: a Skip, or None for a good one."""
+    sources = config.sources("train")
+    shards = {name: resolve(source.patterns) for name, source in sources.items()}
+    module = PackedDataModule(config, vocab_size=VOCAB_SIZE, image_processor=ImageProcessor())
+    processor = module.image_processor
+    encoder = Encoder(module.tokenizer, processor, max_video_tokens=config.seq_len * 3 // 4)
+    assert processor is not None
+    report, rng, with_pictures = CheckReport(sum(map(len, shards.values()))), Random(0), 0
+    report.sizes = {name: Distribution() for name in ("tokens", "image_tokens", "width", "height", "bytes")}
+    for name, source in sources.items():
+        records = (record for shard in shards[name] for record in read_shard(shard))
+        for seen in map_in_order(partial(_see, encoder, source.text, config.seq_len), records, workers):
+            if isinstance(seen, Skip):
+                report.skipped += 1
+                on_sample(seen)
+                continue
+            _count(seen, report)
+            on_sample(None)
+            if seen.picture is not None:
+                slot = with_pictures if with_pictures < SHEET_TILES else rng.randrange(with_pictures + 1)
+                with_pictures += 1
+                if slot < SHEET_TILES:
+                    report.tiles[slot : slot + 1] = [Tile.of(processor.to_image(*seen.picture), seen.sample)]
+    return report
+
+
+def _see(encoder: Encoder, text: str | None, seq_len: int, record: Record) -> _Seen | Skip:
+    try:
+        sample = Sample.from_record(record, text)
+        document = encoder.encode(sample)
+        pieces = document.cut(seq_len)
+        patches = encoder.patchify(document.items)
+    except (DataError, ImageError) as error:
+        return Skip(record.name, str(error))
+    sizes = [("tokens", len(document)), ("bytes", record.size)]
+    sizes += [("image_tokens", encoder.processor.num_tokens(item.grid)) for item in document.items if encoder.processor]
+    for media in sample.media:
+        sizes += [] if media.is_video else zip(("width", "height"), image_size(media.data), strict=True)
+    return _Seen(sample, len(pieces), sizes, (patches[0], document.items[0].grid) if patches else None)
+
+
+def _count(seen: _Seen, report: CheckReport) -> None:
+    sample, media = seen.sample, seen.sample.media
+    videos = sum(item.is_video for item in media)
+    kind = "chat" if sample.messages else "caption" if sample.caption else "interleaved" if media else "text"
+    report.samples += 1
+    report.kinds[kind] += 1
+    report.images += len(media) - videos
+    report.videos += videos
+    report.cut += seen.pieces > 1
+    for name, value in seen.sizes:
+        report.sizes[name].add(value)

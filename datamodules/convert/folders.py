@@ -1,0 +1,145 @@
+"""A folder as a source: a corpus of text files, or pictures with caption files among them or beside each."""
+
+import os
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from k3lab.datamodules.convert.columns import Columns, find_columns, find_media_column
+from k3lab.datamodules.convert.conversations import is_structured
+from k3lab.datamodules.convert.drafts import Job
+from k3lab.datamodules.convert.media import MediaFolder, fold, is_media_name, is_url
+from k3lab.datamodules.convert.options import PackOptions
+from k3lab.datamodules.convert.records import read_json
+from k3lab.datamodules.convert.rows import Note, Row
+from k3lab.datamodules.convert.sources import KINDS, PROSE_KINDS, Entry, SourceFile, declared_split
+from k3lab.datamodules.convert.text import TextFile, kind_of
+from k3lab.datamodules.errors import DataError
+from k3lab.datamodules.locations import SUFFIXES
+from k3lab.datamodules.shards import MAX_SAMPLE_BYTES
+from k3lab.datamodules.skipped import Skip
+
+_CAPTION_COLUMNS = Columns("image", ("caption",))
+_SIDECARS = ("txt", "caption", "json")
+_ABOUT_THE_DATA = re.compile(
+    r"(readme|licen[cs]e|dataset_infos?)([-_.].*)?|.*_stats\.json|thumbs\.db|desktop\.ini", re.I
+)
+
+
+class Folder:
+    def __init__(self, root: Path, options: PackOptions) -> None:
+        self.root, self.options = root, options
+        self._media = MediaFolder(options.images or root)
+        self._has_pictures = any(is_media_name(name) for _, names in self._walk() for name in names)
+
+    def data_files(self) -> Iterator[Entry]:
+        """The rows of every table, JSON, Parquet and text file that is not one picture's own caption."""
+        unread: list[Path] = []
+        for folder, names in self._walk():
+            sidecars = {name for found in _sidecars(names).values() for name in found}
+            paths = [folder / name for name in names if name not in sidecars and not is_media_name(name)]
+            if len(rivals := [path.name for path in paths if _is_metadata(path) and kind_of(path) in KINDS]) > 1:
+                raise DataError(f"{folder} holds both {' and '.join(rivals)}: give the one to use as SOURCE")
+            for path in paths:
+                if path.name.lower().endswith(SUFFIXES) and not self._has_pictures:
+                    raise DataError(f"{folder} already holds shards: `fit` and `data check` read them as they are")
+                if kind_of(path) in KINDS and not _ABOUT_THE_DATA.fullmatch(path.name):
+                    yield from self._data_file(path)
+                elif len(unread) < 6:
+                    unread.append(path.relative_to(self.root))
+        if unread:
+            yield Note(f"these files were not read: {', '.join(map(str, unread[:5]))}{', ...' * (len(unread) > 5)}")
+
+    def _data_file(self, path: Path) -> Iterator[Entry]:
+        """One unreadable text file among many is skipped. A table holds too many samples for that."""
+        relative, is_text = path.relative_to(self.root), kind_of(path) in PROSE_KINDS
+        has_pictures = self._has_pictures or self.options.images is not None
+        try:
+            file = SourceFile(path, self.options)
+        except DataError as error:
+            if not is_text:
+                raise
+            yield Skip(str(path), str(error))
+            return
+        if file.is_prose and self.options.images is not None:
+            fields = {
+                "image": str(relative.with_suffix("")),
+                "caption": "".join(row["text"] for row in file.first_rows),
+            }
+            yield from file.notes
+            yield Job(Row(str(path), fields), _CAPTION_COLUMNS, self._media, declared_split(relative))
+        elif file.is_prose and has_pictures:
+            yield Skip(str(path), "no picture beside it has its name; for pictures in another folder, use --images")
+        elif not has_pictures or _is_metadata(path) or self._describes_pictures(file):
+            yield from file.jobs(has_pictures, declared_split(relative))
+        else:
+            yield Note(f"{path} names no picture files and was not read; --image-column names the column that does")
+
+    def _describes_pictures(self, file: SourceFile) -> bool:
+        if any(map(is_structured, file.first_rows)):
+            return True
+        try:
+            column = find_media_column(file.first_rows, self.options) if file.first_rows else None
+        except DataError as error:
+            raise DataError(f"{file.path}: {error}") from None
+        return column is not None and not is_url(file.first_rows[0].get(column))
+
+    def remaining_pictures(self, is_named: Callable[[Path], bool]) -> Iterator[Entry]:
+        """The pictures that no data file named, each with the caption file of its own name."""
+        media = MediaFolder(self.root)
+        for folder, names in self._walk() if self._has_pictures else ():
+            for name, sidecars in _sidecars(names).items():
+                relative = (folder / name).relative_to(self.root)
+                if is_named(media.folder / relative):
+                    continue
+                if not sidecars:
+                    yield Skip(
+                        str(folder / name), "it has no caption: no .txt of its name, and no row in a caption file"
+                    )
+                    continue
+                try:
+                    caption, notes = self._caption(folder / sidecars[0])
+                except DataError as error:
+                    yield Skip(str(folder / name), str(error))
+                    continue
+                yield from notes
+                row = Row(str(folder / name), {"image": media.folder / relative, "caption": caption})
+                yield Job(row, _CAPTION_COLUMNS, media, declared_split(relative))
+
+    def _caption(self, path: Path) -> tuple[object, list[Note]]:
+        file = TextFile(path, self.options.encoding)
+        if kind_of(path) != "json":
+            return file.read(MAX_SAMPLE_BYTES), file.notes
+        rows = [row.fields for row in read_json(file) if isinstance(row, Row)]
+        columns = find_columns(rows, replace(self.options, image_column=None), has_pictures=False)
+        return rows[0][columns.texts[0]] if len(rows) == 1 else [row.get(columns.texts[0]) for row in rows], file.notes
+
+    def _walk(self) -> Iterator[tuple[Path, list[str]]]:
+        """Folders and their files in name order, through links but never twice, without hidden ones."""
+
+        def refuse(error: OSError) -> None:
+            raise DataError(f"cannot read the folder {error.filename}: {error.strerror}")
+
+        visited = set()
+        for folder, subfolders, names in os.walk(self.root, onerror=refuse, followlinks=True):
+            if (real := os.path.realpath(folder)) in visited:
+                subfolders.clear()
+                continue
+            visited.add(real)
+            subfolders[:] = sorted(name for name in subfolders if not name.startswith((".", "__MACOSX")))
+            yield Path(folder), sorted(name for name in names if not name.startswith("."))
+
+
+def _is_metadata(path: Path) -> bool:
+    return path.name.lower().startswith("metadata.")
+
+
+def _sidecars(names: list[str]) -> dict[str, list[str]]:
+    """Each picture's own caption files, the best first: `cat.jpg.txt`, `cat.txt`, `CAT.TXT`, and so on."""
+    exact, folded = set(names), {fold(name): name for name in names}
+    found = {}
+    for picture in filter(is_media_name, names):
+        wanted = [f"{stem}.{kind}" for kind in _SIDECARS for stem in (picture, picture.rpartition(".")[0])]
+        found[picture] = [name if name in exact else folded[fold(name)] for name in wanted if fold(name) in folded]
+    return found

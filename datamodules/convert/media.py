@@ -1,0 +1,164 @@
+"""Finds the picture or video that a row names, and makes sure that it decodes."""
+
+import base64
+import binascii
+import hashlib
+import io
+import os
+import re
+import unicodedata
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+from PIL import Image
+
+from k3lab.datamodules.errors import DataError
+from k3lab.datamodules.samples import IMAGE_EXTENSIONS, VIDEO_EXTENSIONS, Media
+from k3lab.datamodules.shards import MAX_SAMPLE_BYTES
+from k3lab.vision import ImageError, open_image, read_video
+
+# Pictures that cannot be decoded count too, so that they are reported and not overlooked.
+EXTENSIONS = IMAGE_EXTENSIONS | VIDEO_EXTENSIONS | {"jfif", "jpe", "heic", "heif", "jxl", "jp2", "svg"}
+_NAME = re.compile(rf"[^\n\t]{{0,1000}}\S\.({'|'.join(sorted(EXTENSIONS))})(#\d+)?", re.IGNORECASE)
+_INLINE = re.compile(r"data:(image|video)/[^,]*;base64,", re.IGNORECASE)
+_URL = re.compile(r"[a-z][a-z0-9+]+://", re.IGNORECASE)
+_MAX_SUBFOLDERS = 100
+_REMEMBERED = 10_000
+
+
+def is_media_name(name: str) -> bool:
+    return name.rpartition(".")[2].lower() in EXTENSIONS and "." in name
+
+
+def is_url(value: Any) -> bool:
+    return isinstance(value, str) and bool(_URL.match(value))
+
+
+def looks_like_media(value: Any) -> bool:
+    match value:
+        case str():
+            return bool(_NAME.fullmatch(value.strip()) or _INLINE.match(value))
+        case bytes(data) | {"bytes": bytes(data)}:
+            return len(data) > 64  # and so no checksum
+        case {"path": inner} | {"url": inner}:
+            return looks_like_media(inner)
+        case list():
+            return any(map(looks_like_media, value))
+    return False
+
+
+@dataclass(frozen=True, slots=True)
+class Loaded:
+    media: Media
+    digest: bytes
+    path: Path | None  # None if the row held the bytes itself
+
+
+class MediaFolder:
+    """The folder that a file's picture names are relative to."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = Path(os.path.abspath(folder))  # noqa: PTH100 (resolving would rename linked pictures)
+        self._shown = folder
+        self._listing = lru_cache(maxsize=16)(_listing)
+        self._decoded: dict[bytes, str] = {}  # a picture is decoded once, however many captions it has
+
+    def locate(self, reference: Any) -> Path | bytes:
+        match reference:
+            case bytes(data) | {"bytes": bytes(data)}:
+                return data
+            case Path():
+                return reference
+            case {"path": str(name)} | {"url": str(name)}:
+                return self.locate(name)
+            case str() if inline := _INLINE.match(reference):
+                try:
+                    return base64.b64decode(reference[inline.end() :])
+                except (binascii.Error, ValueError):
+                    raise DataError("its inline picture is not valid base64") from None
+            case str() | int() if name := str(reference).strip().removeprefix("file://"):
+                if is_url(name):
+                    raise DataError(f"{name[:200]!r} is a URL, and pack downloads nothing; img2dataset can fetch it")
+                return self._find(name)
+        raise DataError("it names no picture")
+
+    def load(self, source: Path | bytes) -> Loaded:
+        path, name = (source, repr(source.name)) if isinstance(source, Path) else (None, "its inline picture")
+        data = read_media(source) if isinstance(source, Path) else source
+        digest = hashlib.sha256(data).digest()
+        if (extension := self._decoded.get(digest)) is None:
+            try:
+                extension = _decode(data, path.suffix[1:].lower() if path else "")
+            except ImageError as error:
+                raise DataError(f"{name}: {error}") from None
+            if len(self._decoded) >= _REMEMBERED:
+                self._decoded.clear()
+            self._decoded[digest] = extension
+        return Loaded(Media(data, extension), digest, path)
+
+    def _find(self, name: str) -> Path:
+        spellings = [name, re.sub(r"#\d+$", "", name).replace("\\", "/")]  # Flickr numbers captions as name.jpg#3
+        if PureWindowsPath(name).anchor:  # perhaps a path on the machine that wrote the file
+            spellings.append(PureWindowsPath(spellings[-1]).name)
+        for spelling in dict.fromkeys(spellings):
+            found = self._matches(self.folder / spelling)
+            found = found or [path for folder in self._nearby for path in self._matches(folder / spelling)]
+            if len(found) > 1:
+                raise DataError(f"{name!r} could be {found[0]} or {found[1]}; name it in full, or use --images")
+            if found:
+                return found[0]
+        raise DataError(f"the picture {name[:200]!r} is missing from {self._shown}")
+
+    def _matches(self, path: Path) -> list[Path]:
+        """The file itself, or those that differ from it in case, Unicode form or a missing extension."""
+        path = Path(os.path.normpath(path))
+        if os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises on a name too long to be a file)
+            return [path]
+        return [path.parent / name for name in self._listing(path.parent).get(fold(path.name), ())]
+
+    @cached_property
+    def _nearby(self) -> list[Path]:
+        """A caption file often lies beside the folder of pictures. Where pictures lie beside it, names mean those."""
+        if self._listing(self.folder):
+            return []
+        folders = sorted(path for path in self.folder.glob("[!.]*") if path.is_dir())
+        return folders if len(folders) <= _MAX_SUBFOLDERS else []
+
+
+def fold(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+def read_media(path: Path) -> bytes:
+    try:
+        if path.stat().st_size > MAX_SAMPLE_BYTES:
+            raise DataError(f"{path.name!r} is over the limit of {MAX_SAMPLE_BYTES >> 20} MiB")
+        return path.read_bytes()
+    except OSError as error:
+        raise DataError(f"cannot read {str(path)!r}: {error.strerror}") from None
+
+
+def _listing(folder: Path) -> dict[str, list[str]]:
+    """A folder's pictures by folded name, with and without the extension."""
+    names: dict[str, list[str]] = {}
+    try:
+        entries = sorted(entry.name for entry in folder.iterdir())
+    except (OSError, ValueError):
+        return names
+    for name in filter(is_media_name, entries):
+        for key in (fold(name), fold(name.rpartition(".")[0])):
+            names.setdefault(key, []).append(name)
+    return names
+
+
+def _decode(data: bytes, extension: str) -> str:
+    """Decode all of it, since a cut-off file has a sound header. Returns the extension that its content deserves."""
+    is_mp4 = data[4:8] == b"ftyp" and data[8:11] in (b"iso", b"mp4", b"qt ")
+    if extension in VIDEO_EXTENSIONS or is_mp4 or data.startswith(b"\x1aE\xdf\xa3"):
+        read_video(data, fps=0.01)
+        return extension if extension in VIDEO_EXTENSIONS else "mp4" if is_mp4 else "mkv"
+    open_image(data)
+    kind = str(Image.open(io.BytesIO(data)).format).lower()
+    return "jpg" if kind in ("jpeg", "mpo") else kind

@@ -1,0 +1,40 @@
+"""Samples that were left out, each with its place and its reason."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+_EXAMPLES = 5
+_KINDS = 20
+
+
+@dataclass(frozen=True, slots=True)
+class Skip:
+    where: str
+    reason: str
+
+
+class SkipSummary:
+    """Counts skips by kind and keeps the first few of each, so that a rare reason is not buried under a common one."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[str] = Counter()
+        self._examples: dict[str, list[Skip]] = {}
+
+    def add(self, skip: Skip) -> None:
+        kind = re.sub(r"'.*'|\d+", "", skip.reason)
+        if kind not in self._counts and len(self._counts) >= _KINDS:
+            kind = ""
+        self._counts[kind] += 1
+        if self._counts[kind] <= _EXAMPLES:
+            self._examples.setdefault(kind, []).append(skip)
+
+    def __len__(self) -> int:
+        return self._counts.total()
+
+    def lines(self) -> Iterator[str]:
+        for kind, count in self._counts.most_common():
+            yield from (f"{skip.where}: {skip.reason}" for skip in self._examples[kind])
+            if count > _EXAMPLES:
+                yield f"... and {count - _EXAMPLES:,} more {'like these' if kind else 'for other reasons'}"
