@@ -3,6 +3,7 @@
 import io
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -62,9 +63,7 @@ class Encoder:
             if isinstance(value, Media):
                 for block in self._blocks(value):
                     start = len(ids)
-                    ids += [*self.tokenizer.encode(block.timestamp), special[MEDIA_BEGIN]]
-                    ids += [*self.tokenizer.encode(block.label), special[MEDIA_CONTENT]]
-                    ids += [self.tokenizer.media_pad_id] * self._vision.num_tokens(block.grid) + [special[MEDIA_END]]
+                    ids += _block_ids(self.tokenizer, block, self._vision.num_tokens(block.grid))
                     items.append(Item(value, block.grid, block.first_frame, start, len(ids)))
                 continue
             ids += [special[value.value]] if isinstance(value, Special) else self.tokenizer.encode(value)
@@ -76,9 +75,10 @@ class Encoder:
         for start, end, text in targets:
             table[1, start:end] = 1
             if text:
-                table[2, start:end] = sizes = self.tokenizer.token_bytes[table[0, start:end]]
+                sizes = self.tokenizer.token_bytes.take(table[0, start:end]).tolist()
                 # A tokenizer that normalises text spells it differently; the total is that of the original.
-                table[2, end - 1] += len(text.encode()) - sizes.sum()
+                sizes[-1] += len(text.encode()) - sum(sizes)
+                table[2, start:end] = sizes
         return Document(table, items)
 
     def patchify(self, items: Sequence[Item]) -> list[Tensor]:
@@ -121,6 +121,13 @@ class Encoder:
         for first in firsts:
             grid = self._vision.grid(width, height, min(length, len(frames) - first))
             yield _Block(_timestamp(frames[first].time), f"video {width}x{height}", grid, first)
+
+
+@lru_cache(maxsize=1024)
+def _block_ids(tokenizer: Tokenizer, block: _Block, tokens: int) -> tuple[int, ...]:
+    begin, content, end = (tokenizer.special_ids[token] for token in (MEDIA_BEGIN, MEDIA_CONTENT, MEDIA_END))
+    timestamp, label = tokenizer.encode(block.timestamp), tokenizer.encode(block.label)
+    return *timestamp, begin, *label, content, *[tokenizer.media_pad_id] * tokens, end
 
 
 def image_label(width: int, height: int) -> str:

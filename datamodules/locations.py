@@ -24,7 +24,8 @@ from k3lab.datamodules.signals import stop_signals_blocked
 MAX_SHARDS = 1_000_000
 SUFFIXES = (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
 _SCHEME = re.compile(r"(pipe):|([a-z][a-z0-9+]*)://")
-_DECOMPRESSORS: dict[bytes, Any] = {b"\x1f\x8b\x08": gzip.open, b"BZh91AY": bz2.open, b"\xfd7zXZ\0": lzma.open}
+_DECOMPRESSORS: dict[bytes, Any] = {b"\x1f\x8b\x08": gzip.open, b"\xfd7zXZ\0": lzma.open}
+_DECOMPRESSORS |= {b"BZh%d1AY" % level: bz2.open for level in range(1, 10)}
 
 
 def find_shards(patterns: str | Sequence[str], split: str | None = None) -> list[str]:
@@ -66,10 +67,10 @@ def _find(name: str, split: str | None) -> list[str]:
             known = ", ".join(sorted(set(gopen_schemes) - {"__default__", "pipe"}))
             raise DataError(f"cannot open {name}: use one of {known}, or a command such as 'pipe:aws s3 cp URL -'")
         return [name]
-    path = Path(name).expanduser().absolute()
-    if path.is_dir():
+    path = Path(os.path.expanduser(name)).absolute()  # noqa: PTH111 (Path's raises on a name like ~draft.tar)
+    if os.path.isdir(path):  # noqa: PTH112
         return _in_folder(path, split)
-    if path.exists():
+    if os.path.exists(path):  # noqa: PTH110
         return [str(path)]
     if not glob.has_magic(name):
         raise DataError(f"the shard {name} does not exist")
@@ -87,7 +88,9 @@ def _is_shard(path: Path) -> bool:
 
 
 def _in_folder(folder: Path, split: str | None) -> list[str]:
-    shards = sorted(path for path in folder.rglob("*") if _is_shard(path))
+    # Unlike Path.rglob, this follows linked folders and leaves out hidden ones.
+    below = [folder / name for name in glob.glob("**/*", root_dir=folder, recursive=True)]  # noqa: PTH207
+    shards = sorted(filter(_is_shard, below))
     if not shards:
         raise DataError(f"{folder} holds no shards ({', '.join(SUFFIXES)}); `k3lab data pack` makes them from files")
     splits = [_split_of(shard.relative_to(folder)) for shard in shards]
@@ -111,10 +114,10 @@ def open_shard(shard: str) -> Iterator[BinaryIO]:
     with ExitStack() as stack:
         try:
             raw = _Download(shard) if _scheme(shard) else io.FileIO(shard)
+            stream = stack.enter_context(io.BufferedReader(raw, 1 << 16))
+            start = stream.peek(8)
         except OSError as error:
             raise DataError(f"cannot open the shard {shard}: {error}") from None
-        stream = stack.enter_context(io.BufferedReader(raw, 1 << 16))
-        start = stream.peek(8)
         for magic, decompress in _DECOMPRESSORS.items():
             if start.startswith(magic):
                 stream = stack.enter_context(decompress(stream))

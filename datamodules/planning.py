@@ -112,10 +112,10 @@ class Planner:
             for record in read_shard(shard):
                 tally.samples += 1
                 for piece in self.pieces(name, record, 0, tally, reports):
-                    drawn.add(piece)
                     if drawn.is_full:
                         yield from pack(drawn.documents, drawn.seq_len)
                         drawn = _Round(drawn.seq_len)
+                    drawn.add(piece)
         if tally.samples == tally.skipped:
             raise tally.error(f"the validation source {name} has no usable sample")
         yield from pack(drawn.documents, drawn.seq_len)
@@ -141,9 +141,8 @@ class Planner:
         sources = [(name, float(source.weight), source.text, files[name]) for name, source in self.sources.items()]
         processor = self.encoder.processor and self.encoder.processor.to_dict()
         settings = self.seed, self.config.seq_len, self.config.shuffle_buffer
-        return hashlib.sha256(
-            json.dumps([sources, settings, processor, self.encoder.tokenizer.to_json()]).encode()
-        ).hexdigest()
+        described = json.dumps([sources, settings, processor, self.encoder.tokenizer.to_json()])
+        return hashlib.sha256(described.encode()).hexdigest()
 
 
 def _identify(shard: str) -> Any:

@@ -6,7 +6,6 @@ import zlib
 from collections.abc import Generator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from gzip import BadGzipFile
 from pathlib import Path
 from types import TracebackType
 from typing import NamedTuple, Self
@@ -70,7 +69,9 @@ def read_shard(
                 record = record or Record(shard, key)
                 if number % stride == phase and record.problem is None:
                     _add_file(record, extension.lower(), member, tar)
-        except (DamagedTar, EOFError, BadGzipFile, zlib.error, lzma.LZMAError) as error:
+        except (DamagedTar, EOFError, OSError, zlib.error, lzma.LZMAError) as error:
+            if isinstance(error, OSError) and error.errno:  # without a number, it is gzip's or bzip2's complaint
+                raise DataError(f"cannot read the shard {shard}: {error}") from None
             cause = "it is cut off" if isinstance(error, EOFError) else error
             if record is None and offset == 0:
                 raise DataError(f"{shard} is not a tar shard ({cause}); `k3lab data pack` makes shards") from None

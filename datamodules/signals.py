@@ -1,11 +1,12 @@
 """Keeps helper processes alive through a Ctrl-C or SIGTERM, and no longer than the trainer."""
 
+import gc
 import os
 import signal
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from multiprocessing import RawValue
 from multiprocessing.util import Finalize
 
@@ -31,6 +32,7 @@ class Lifeline:
     """
 
     def __init__(self) -> None:
+        self._owner = os.getpid()
         self._cut = RawValue("b", 0)
         # At exit, multiprocessing sends SIGTERM to its children and waits for them. This runs just before.
         Finalize(self, setattr, (self._cut, "value", 1), exitpriority=0)
@@ -42,9 +44,12 @@ class Lifeline:
     def __call__(self, worker_id: int) -> None:
         for number in _STOP_SIGNALS:
             signal.signal(number, signal.SIG_IGN)
+        gc.freeze()  # collecting among the trainer's objects would copy their pages and finalise its loaders
         threading.Thread(target=self._watch, args=(os.getppid(),), daemon=True).start()
 
     def _watch(self, parent: int) -> None:
-        while os.getppid() == parent and not self._cut.value:
-            time.sleep(_POLL_SECONDS)
+        with suppress(ProcessLookupError, PermissionError):
+            while os.getppid() == parent and not self._cut.value:
+                os.kill(self._owner, 0)  # raises if the owner was gone before this worker learnt its parent
+                time.sleep(_POLL_SECONDS)
         os._exit(0)

@@ -20,8 +20,8 @@ class Tally:
         self.skipped += 1
         self.examples = [*(example for example in self.examples if example != report), report][-_EXAMPLES:]
 
-    def judge(self, source: str, max_bad_share: float, at_least: int = MIN_SAMPLES_JUDGED) -> None:
-        if self.skipped > max_bad_share * max(self.samples, at_least):
+    def judge(self, source: str, max_bad_share: float) -> None:
+        if self.skipped > max_bad_share * max(self.samples, MIN_SAMPLES_JUDGED):
             raise self.error(
                 f"{self.skipped} of {self.samples} samples read from {source} were bad, "
                 f"which is more than data.max_bad_share ({max_bad_share:g})"

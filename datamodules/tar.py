@@ -33,7 +33,7 @@ class TarWalker:
     def __iter__(self) -> Iterator[Member]:
         """Files and links. Call `read(member.size)` for a member's content before asking for the next."""
         start, extended = self._offset, {}
-        while (header := self.read(BLOCK)) != _END_MARKER:
+        while (header := self._next_header()) is not None:
             kind, size = header[156:157], self._checked_size(header)
             if kind in (_PAX, _LONG_NAME, _LONG_LINK):
                 extended |= self._read_extended(kind, size)
@@ -52,6 +52,16 @@ class TarWalker:
         if len(data) < size:
             raise DamagedTar("it is cut off")
         return data
+
+    def _next_header(self) -> bytes | None:
+        """Reads on past the end marker, so that joined archives work and a hole of zeros cannot pass for the end."""
+        header = self.read(BLOCK)
+        while header == _END_MARKER:
+            header = self._stream.read(BLOCK)
+            self._offset += len(header)
+            if len(header) < BLOCK:
+                return None
+        return header
 
     def _skip_to(self, offset: int) -> None:
         if self._stream.seekable():

@@ -1,0 +1,89 @@
+from collections import Counter
+from random import Random
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from k3lab.datamodules import DataError
+from k3lab.datamodules.collate import collate
+from k3lab.datamodules.encoding import Encoder
+from k3lab.datamodules.packing import pack
+from k3lab.datamodules.samples import Message, Sample
+from k3lab.vision import ImageProcessor
+from tests.datamodules.streams import BYTES, datamodule, documents, picture, take, write
+
+ENCODER = Encoder(BYTES, ImageProcessor())
+PICTURES = [picture(28 * wide, 28 * high, seed=wide + 4 * high) for wide in (1, 2, 3) for high in (1, 2)]
+words = st.text("abcdefgé", min_size=1, max_size=150)
+parts = st.tuples(st.lists(words | st.sampled_from(PICTURES), max_size=5), words).map(lambda both: [*both[0], both[1]])
+samples = parts.map(Sample) | parts.map(lambda both: Sample(messages=[Message("assistant", both)]))
+
+
+@settings(derandomize=True, deadline=None, database=None, max_examples=60)
+@given(st.lists(samples, min_size=1, max_size=8), st.integers(24, 100))
+def test_every_target_is_packed_once_after_its_own_predecessor_and_pictures_stay_whole(drawn, seq_len):
+    encoded = [ENCODER.encode(sample) for sample in drawn]
+    rows = pack([piece for document in encoded for piece in document.cut(seq_len)], seq_len)
+    batch, failures = collate(rows, ENCODER, len(rows) + 1, seq_len)
+    ids, loss_mask = batch.input_ids.flatten(), batch.loss_mask.flatten()
+
+    packed = Counter((int(ids[index - 1]), int(ids[index])) for index in loss_mask.nonzero().flatten())
+    expected = Counter(tuple(doc.ids[at - 1 : at + 1]) for doc in encoded for at in doc.is_target.nonzero()[0])
+    assert packed == expected and not failures
+    texts = [part for sample in drawn for part in sample.parts if isinstance(part, str)]
+    assert batch.target_bytes == sum(document.table[2].sum() for document in encoded) >= len("".join(texts).encode())
+
+    offsets = batch.document_offsets
+    assert (offsets.diff() > 0).all() and set(range(0, len(ids) + 1, seq_len)) <= set(offsets.tolist())
+    assert not loss_mask[offsets[:-1]].any()
+    assert torch.equal(batch.token_mask, batch.input_ids != BYTES.pad_id)
+    blocks = [block for document in documents(batch) for block in BYTES.decode(document).split("<|media_begin|>")[1:]]
+    assert all("<|media_end|>" in block for block in blocks)
+    placeholders = [block.count("<|media_pad|>") for block in blocks]
+    assert sum(placeholders) == (ids == BYTES.media_pad_id).sum()
+    if blocks:
+        pixels, grids = ENCODER.processor([item.media.data for row in rows for doc in row for item in doc.items])
+        assert placeholders == (grids.prod(1) // 4).tolist()
+        assert torch.equal(batch.grid_thws, grids) and torch.equal(batch.pixel_values, pixels)
+
+
+def test_a_picture_is_not_parted_from_its_first_word():
+    for filler in range(1, 40):
+        pieces = ENCODER.encode(Sample(["x" * filler, PICTURES[0], "word"])).cut(30)
+        assert sum("<|media_end|>w" in BYTES.decode(piece.ids) for piece in pieces) == 1
+
+
+def test_a_picture_that_cannot_fit_names_the_limit():
+    with pytest.raises(DataError, match=r"needs 118 tokens .* data.seq_len is 64"):
+        ENCODER.encode(Sample([picture(280, 280), "a"])).cut(64)
+
+
+def test_large_pictures_are_scaled_to_fit_by_default(tmp_path):
+    data = datamodule(write(tmp_path, [2], lambda number: Sample([picture(400, 300), "a"])))
+    assert take(data, 1)[0].grid_thws.tolist() == [[1, 10, 14]] * 2
+
+
+@pytest.mark.parametrize("lengths", [(10, 60), (140, 150), (10, 900)])
+def test_little_is_padding(tmp_path, lengths):
+    folder = write(tmp_path, [600], lambda number: Sample(["x" * Random(number).randint(*lengths)]))
+    batches = take(datamodule(folder, seq_len=256, batch_size=8), 16)
+    assert torch.stack([batch.token_mask for batch in batches]).float().mean() > 0.96
+
+
+def test_patches_travel_as_bytes_and_are_read_as_floats(tmp_path):
+    (batch,) = take(datamodule(write(tmp_path, [4])), 1)
+    moved = batch.to("meta")
+    assert vars(moved)["pixel_values"].dtype == torch.uint8
+    assert moved.input_ids.is_meta and moved.pixel_values.is_meta and moved.pixel_values.dtype == torch.float32
+    assert moved.document_offsets.is_cpu and moved.grid_thws.is_cpu
+    assert (batch.pixel_values.min(), batch.pixel_values.max()) == (-1, 1)
+
+
+@pytest.mark.gpu
+def test_a_pinned_batch_reaches_the_device(tmp_path):
+    (batch,) = take(datamodule(write(tmp_path, [4])), 1)
+    pinned = batch.pin_memory()
+    assert pinned.input_ids.is_pinned() and vars(pinned)["pixel_values"].is_pinned()
+    torch.testing.assert_close(pinned.to("cuda", non_blocking=True).pixel_values.cpu(), batch.pixel_values)
