@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from k3lab.model.config import ModelConfig
 from k3lab.model.layers import RMSNorm
 from k3lab.ops.attn_res import depth_stream
+from k3lab.ops.rms_norm.reference import widened
 
 
 class Site(nn.Module):
@@ -20,11 +21,6 @@ class Site(nn.Module):
         if attends:
             self.query = nn.Parameter(torch.zeros(config.hidden_size))  # A uniform average to begin with.
             self.key_gain = nn.Parameter(torch.ones(config.hidden_size))
-
-    def scaled_query(self) -> Tensor:
-        """w · (γ ⊙ v̂) = (w ⊙ γ) · v̂, so keys are normalised once for all sites."""
-        dtype = torch.promote_types(self.query.dtype, torch.float32)
-        return self.query.to(dtype) * self.key_gain.to(dtype)
 
 
 class Stream(Protocol):
@@ -45,7 +41,9 @@ class Stream(Protocol):
 def open_stream(embedding: Tensor, sites: Sequence[Site], sublayers_per_block: Sequence[int] | None) -> Stream:
     if sublayers_per_block is None:
         return PlainStream(embedding, sites)
-    queries, gains = [site.scaled_query() for site in sites], [site.norm.weight for site in sites]
+    # w · (γ ⊙ v̂) = (w ⊙ γ) · v̂, so a source is normalised once for all sites.
+    queries = widened(torch.stack([site.query for site in sites])) * torch.stack([site.key_gain for site in sites])
+    gains = torch.stack([site.norm.weight for site in sites])
     return depth_stream(embedding, queries, gains, sublayers_per_block, sites[0].norm.eps)
 
 

@@ -1,8 +1,84 @@
-"""Several linear layers applied to one input."""
+"""Several linear layers applied to one input, with a backward pass that makes fewer trips through memory."""
 
+from typing import Any
+
+import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+from torch.nn.modules import module as torch_module
 
 
 def project(x: Tensor, *layers: nn.Module) -> tuple[Tensor, ...]:
-    """`layer(x)` for each layer."""
-    return tuple(layer(x) for layer in layers)
+    """`layer(x)` for each layer.
+
+    On CUDA the plain bias-free linear layers among them share one backward pass, which sums the gradient of `x`
+    inside its matrix products and writes float32 weight gradients without rounding them first.
+    """
+    if not (x.is_cuda and torch.is_grad_enabled()):
+        return tuple(layer(x) for layer in layers)
+    return project_jointly(x, *layers)
+
+
+def project_jointly(x: Tensor, *layers: nn.Module) -> tuple[Tensor, ...]:
+    plain = {
+        index: layer.weight
+        for index, layer in enumerate(layers)
+        if type(layer) is nn.Linear and _only_multiplies(layer)
+    }
+    # A narrow product costs its trips through x and little else, so the narrow ones share theirs.
+    narrow = [index for index, weight in plain.items() if 4 * len(weight) <= x.shape[-1]]
+    groups = [[index] for index in plain if index not in narrow] + ([narrow] if narrow else [])
+    weights = [torch.cat([plain[index] for index in group]) if group[1:] else plain[group[0]] for group in groups]
+
+    outputs: dict[int, Tensor] = {}
+    for group, joined in zip(groups, _Projections.apply(x, *weights) if groups else (), strict=True):
+        parts = joined.split([len(plain[index]) for index in group], -1) if group[1:] else [joined]
+        outputs |= {index: part.contiguous() for index, part in zip(group, parts, strict=True)}
+    return tuple(outputs[index] if index in plain else layer(x) for index, layer in enumerate(layers))
+
+
+def matmul_into(dtype: torch.dtype, a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b` in `dtype`. CUDA hands over its float32 accumulator unrounded."""
+    if a.is_cuda and dtype == torch.float32 and a.element_size() == 2:
+        return torch.mm(a, b, out_dtype=dtype)
+    return torch.mm(a, b).to(dtype)
+
+
+def _only_multiplies(layer: nn.Linear) -> bool:
+    return (
+        layer.bias is None
+        and type(layer.weight) in (nn.Parameter, Tensor)
+        and "forward" not in vars(layer)
+        and not (layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks or layer._backward_pre_hooks)
+        and not torch_module._has_any_global_hook()
+    )
+
+
+class _Projections(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
+        ctx.weight_dtypes = [weight.dtype for weight in weights]
+        if torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64:
+            dtype = torch.get_autocast_dtype(x.device.type)
+            x, weights = x.to(dtype), tuple(weight.to(dtype) for weight in weights)
+        ctx.set_materialize_grads(False)
+        ctx.input_shape = x.shape
+        ctx.save_for_backward(x if any(ctx.needs_input_grad[1:]) else None, *weights)
+        return tuple(F.linear(x, weight) for weight in weights)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *output_grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        x, *weights = ctx.saved_tensors
+        x_grad: Tensor | None = None
+        weight_grads: list[Tensor | None] = [None] * len(weights)
+        for index, (weight, grad) in enumerate(zip(weights, output_grads, strict=True)):
+            if grad is None:
+                continue
+            grad = grad.flatten(0, -2)
+            if ctx.needs_input_grad[0]:
+                x_grad = grad @ weight if x_grad is None else x_grad.addmm_(grad, weight)
+            if ctx.needs_input_grad[1 + index]:
+                weight_grads[index] = matmul_into(ctx.weight_dtypes[index], grad.T, x.flatten(0, -2))
+        return None if x_grad is None else x_grad.view(ctx.input_shape), *weight_grads

@@ -47,8 +47,7 @@ def causal_attention(
     token_mask: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     batches = documents.table(batch_by_length)
-    heads, value_width, scale = q.shape[1], v.shape[2], q.shape[2] ** -0.5
-    keys = torch.cat([k, shared_key[:, None].expand(-1, heads, -1)], -1)
+    value_width, scale = v.shape[2], q.shape[2] ** -0.5
     # PyTorch's CPU kernel holds no [length, length] matrix, but only if all three widths agree.
     width = max(q.shape[2], value_width)
 
@@ -61,7 +60,7 @@ def causal_attention(
             part.transpose(1, 2) for part in batched(x if x.shape[2] == width else F.pad(x, (0, width - x.shape[2])))
         ]
 
-    query_batches, key_batches = by_head(q), by_head(keys)
+    query_batches, key_batches = by_head(q), by_head(whole_keys(k, shared_key))
     outputs = [
         F.scaled_dot_product_attention(*batch, is_causal=True, scale=scale).transpose(1, 2).flatten(0, 1)
         for batch in zip(query_batches, key_batches, by_head(v), strict=True)
@@ -71,6 +70,10 @@ def causal_attention(
         return out, None
     maxima = torch.cat([row_maxima(*batch) for batch in zip(query_batches, key_batches, strict=True)])
     return out, largest_by_head(maxima[batches.slots] * scale, token_mask)
+
+
+def whole_keys(k: Tensor, shared_key: Tensor) -> Tensor:
+    return torch.cat([k, shared_key[:, None].expand(-1, k.shape[1], -1)], -1)
 
 
 @torch.no_grad()

@@ -17,19 +17,16 @@ class DepthStream:
     """
 
     def __init__(
-        self,
-        embedding: Tensor,
-        queries: Sequence[Tensor],
-        gains: Sequence[Tensor],
-        block_sizes: Sequence[int],
-        eps: float,
+        self, embedding: Tensor, queries: Tensor, gains: Tensor, block_sizes: Sequence[int], eps: float
     ) -> None:
-        self.queries, self.gains, self.eps = list(queries), list(gains), eps
+        self.queries, self.gains, self.eps = queries, gains, eps
         self.block_starts = list(accumulate(block_sizes, initial=0))
         self.dtype = embedding.dtype
-        self.blocks = [embedding]
+        self.blocks: list[Tensor] = []
         self.partial: Tensor | None = None
         self.site = 0
+        self._scores_of_blocks: list[tuple[Tensor, ...]] = []
+        self._gather(embedding)
 
     def read(self) -> Tensor:
         """[tokens, width]: the next site's mixture after its RMSNorm, in the embedding's dtype."""
@@ -37,12 +34,14 @@ class DepthStream:
 
     def write(self, output: Tensor) -> None:
         """Add a sublayer's output to the partial sum, and move to the next site."""
-        self._advance(output)
-        output = output.to(self.dtype)
-        self.partial = output if self.partial is None else self.partial + output
-        if self.site in self.block_starts:
-            self.blocks.append(self.partial)
-            self.partial = None
+        if self.site == self.block_starts[-1]:
+            raise ValueError(f"all {self.site} sublayers have written to this stream already")
+        if output.shape != self.blocks[0].shape:
+            raise ValueError(
+                f"sublayer {self.site} returned shape {list(output.shape)}, expected {list(self.blocks[0].shape)}"
+            )
+        self.site += 1
+        self._gather(output.to(self.dtype))
 
     def mixture(self) -> Tensor:
         """[tokens, width]: the next site's mixture before its RMSNorm."""
@@ -51,28 +50,40 @@ class DepthStream:
     @torch.no_grad()
     def weights(self) -> Tensor:
         """[tokens, sources]: the next site's softmax over the embedding, the finished blocks and the partial sum."""
-        return self._softmax(widened(torch.stack(self.sources()))).squeeze(-1).T
+        return self._softmax().squeeze(-1).T
 
-    def sources(self) -> list[Tensor]:
-        return self.blocks if self.partial is None else [*self.blocks, self.partial]
+    def _gather(self, output: Tensor) -> None:
+        self._keep(output if self.partial is None else self.partial + output)
+        if self.partial is None:
+            self._scores_of_blocks.append(self._score(self.blocks[-1], self.queries).unbind())
 
-    def _advance(self, output: Tensor) -> None:
-        if self.site == self.block_starts[-1]:
-            raise ValueError(f"all {self.site} sublayers have written to this stream already")
-        if output.shape != self.blocks[0].shape:
-            raise ValueError(
-                f"sublayer {self.site} returned shape {list(output.shape)}, expected {list(self.blocks[0].shape)}"
-            )
-        self.site += 1
+    def _keep(self, total: Tensor) -> None:
+        if self.site in self.block_starts:
+            self.blocks.append(total)
+            self.partial = None
+        else:
+            self.partial = total
 
     def _mix(self) -> Tensor:
-        sources = self.sources()
-        if len(sources) == 1:
-            return widened(sources[0])
-        values = widened(torch.stack(sources))
-        return (self._softmax(values) * values).sum(0)
+        first, *others = self.blocks if self.partial is None else [*self.blocks, self.partial]
+        if not others:
+            return widened(first)
+        first_weight, *weights = self._softmax()
+        mixture = first_weight * first
+        for weight, source in zip(weights, others, strict=True):
+            mixture = mixture.addcmul(weight, source)
+        return mixture
 
-    def _softmax(self, values: Tensor) -> Tensor:
-        # Not a matrix product, which autocast would round to bfloat16.
-        products = (values * self.queries[self.site]).sum(-1, keepdim=True)
-        return (products * inverse_rms(values, self.eps)).softmax(0)
+    def _softmax(self) -> Tensor:
+        """[sources, tokens, 1]"""
+        scores = [scores[self.site] for scores in self._scores_of_blocks]
+        # A subclass need not score its blocks ahead.
+        unscored = self.blocks[len(scores) :] + ([] if self.partial is None else [self.partial])
+        scores += [self._score(source, self.queries[self.site, None])[0] for source in unscored]
+        return torch.stack(scores).softmax(0)
+
+    def _score(self, source: Tensor, queries: Tensor) -> Tensor:
+        """[queries, tokens, 1]: w · RMS(v) for each query w."""
+        source = widened(source)
+        with torch.autocast(source.device.type, enabled=False):
+            return (queries.to(source.dtype) @ source.T).unsqueeze(-1) * inverse_rms(source, self.eps)

@@ -5,7 +5,8 @@ from torch import Tensor
 
 
 def inverse_rms(x: Tensor, eps: float) -> Tensor:
-    return torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
+    # The backward passes of square and mean each cost further passes over x.
+    return torch.rsqrt((x * x).sum(-1, keepdim=True) / x.shape[-1] + eps)
 
 
 def widened(x: Tensor) -> Tensor:

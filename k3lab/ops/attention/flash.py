@@ -1,0 +1,120 @@
+"""Launches the flash attention kernels, with tiles chosen by the card and the head widths."""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from k3lab.ops.attention import kernels
+from k3lab.ops.attention.plan import plan, spans
+from k3lab.ops.card import card
+from k3lab.ops.documents import Documents
+
+
+class Tile(NamedTuple):
+    rows: int
+    step: int
+    warps: int
+    stages: int
+    phases: int = 2
+    tma: int = 1
+    extra: dict = {}
+
+
+class Tiling(NamedTuple):
+    attend: Tile
+    query_backward: Tile
+    key_backward: Tile
+
+
+def tiling(q: Tensor, v: Tensor) -> Tiling:
+    if q.dtype == torch.float32:
+        return Tiling(*[Tile(32, 16, 4, 1)] * 3)
+    if card(q.device).capability != 90:
+        return Tiling(Tile(128, 32, 8, 2), Tile(64, 32, 4, 2), Tile(64, 16, 4, 2))
+    return Tiling(Tile(128, 64, 8, 3), Tile(128, 64, 8, 3), Tile(128, 32, 8, 3))
+
+
+class FlashAttention(torch.autograd.Function):
+    """Returns the output and, without a gradient, each query's largest logit as [tokens, heads]."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, shared_key: Tensor, v: Tensor, documents: Documents
+    ) -> tuple[Tensor, Tensor]:
+        q, k, shared_key, v = map(_dense_rows, (q, k, shared_key[:, None], v))
+        launch, tile = _Launcher(k, shared_key, v, documents), tiling(q, v).attend
+        out = v.new_empty(v.shape)
+        log_sums, maxima = (q.new_empty(q.shape[1], len(q), dtype=torch.float32) for _ in range(2))
+        launch(
+            kernels.attend, tile, *map(_strided, launch.parts(q)), *_streamed(tile, k, shared_key, v), _strided(out),
+            log_sums, maxima,
+        )  # fmt: skip
+        ctx.documents, maxima = documents, maxima.T
+        ctx.save_for_backward(q, k, shared_key, v, out, log_sums)
+        ctx.mark_non_differentiable(maxima)
+        ctx.set_materialize_grads(False)
+        return out, maxima
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, out_grad: Tensor, _: None) -> tuple[Tensor, Tensor, Tensor, Tensor, None]:
+        q, k, shared_key, v, out, log_sums = ctx.saved_tensors
+        launch, tiles = _Launcher(k, shared_key, v, ctx.documents), tiling(q, v)
+        out_grad, mean_weight_grads, q_parts = _dense_rows(out_grad), torch.empty_like(log_sums), launch.parts(q)
+        q_grad, k_grad, v_grad = (x.new_empty(x.shape) for x in (q, k, v))
+        shared_key_grads = q.new_empty(q_parts[1].shape)
+        launch(
+            kernels.query_backward, tiles.query_backward, *map(_strided, q_parts),
+            *_streamed(tiles.query_backward, k, shared_key, v),
+            *map(_strided, (out, out_grad, *launch.parts(q_grad))), log_sums, mean_weight_grads,
+        )  # fmt: skip
+        content, shared, grad = _streamed(tiles.key_backward, *q_parts, out_grad)
+        launch(
+            kernels.key_backward, tiles.key_backward, content, shared, *map(_strided, (k, shared_key, v)), grad,
+            *map(_strided, (k_grad, shared_key_grads, v_grad)), log_sums, mean_weight_grads,
+        )  # fmt: skip
+        return q_grad, k_grad, shared_key_grads.sum(1), v_grad, None
+
+
+class _Launcher:
+    def __init__(self, k: Tensor, shared_key: Tensor, v: Tensor, documents: Documents) -> None:
+        self.heads, self.documents = k.shape[1], documents
+        self.widths = k.shape[2], shared_key.shape[2], v.shape[2]
+
+    def parts(self, q: Tensor) -> tuple[Tensor, ...]:
+        return q.split_with_sizes(self.widths[:2], 2)
+
+    def __call__(self, kernel: triton.JITFunction, tile: Tile, *arguments: Any) -> None:
+        of_keys = kernel is kernels.key_backward
+        entries = self.documents.table(plan, of_keys, tile.rows, tile.step)
+        kernel[len(entries), self.heads](
+            *arguments, entries, self.documents.table(spans, of_keys), self.documents.num_tokens, *self.widths,
+            tile.rows, tile.step, tile.phases, num_warps=tile.warps, num_stages=tile.stages, **tile.extra
+        )  # fmt: skip
+
+
+def _dense_rows(x: Tensor) -> Tensor:
+    return x if x.stride(2) == 1 else x.contiguous()
+
+
+def _strided(x: Tensor) -> tuple[Tensor, int, int]:
+    return x, x.stride(0), x.stride(1)
+
+
+def _streamed(tile: Tile, *tensors: Tensor) -> list[TensorDescriptor | tuple[Tensor, int, int]]:
+    """The operands that a kernel's loop loads: through the tensor memory accelerator, where there is one."""
+    return [
+        TensorDescriptor(x, list(x.shape), list(x.stride()), [tile.step, 1, kernels.padded(x.shape[2])])
+        if tile.tma and card(x.device).capability == 90 and _is_aligned(x)
+        else _strided(x)
+        for x in tensors
+    ]
+
+
+def _is_aligned(x: Tensor) -> bool:
+    strides = [stride * x.element_size() for stride in x.stride()[:2]]
+    return x.data_ptr() % 16 == 0 and all(stride > 0 and stride % 16 == 0 for stride in strides)
