@@ -18,6 +18,13 @@ class RecipeError(UserError):
         self.key = key
 
 
+class MissingKeyError(RecipeError):
+    """A section that lacks a key which has no default."""
+
+    def __init__(self, section: str, name: str) -> None:
+        super().__init__(section, f"{join(section, name)} must be set")
+
+
 class UnknownKeyError(RecipeError):
     """A key that its section does not have."""
 

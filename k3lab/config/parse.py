@@ -1,14 +1,16 @@
 """Turn a tree of untyped values into dataclasses, guided by their annotations, and back."""
 
 import dataclasses
+import difflib
 import math
+import os
 import re
 import typing
 from collections import abc
 from pathlib import Path
 from typing import Any, Literal
 
-from k3lab.config.keys import RecipeError, UnknownKeyError, alternatives, field_hints, join
+from k3lab.config.keys import MissingKeyError, RecipeError, UnknownKeyError, alternatives, field_hints, join
 from k3lab.config.signatures import load_class, signature_of
 from k3lab.config.text import BOOLEANS, Text, guess, is_null, read_value, split_items
 from k3lab.datamodules.config import Source
@@ -93,13 +95,7 @@ def _parse_as(hint: Any, value: Any, key: str) -> Any:
     if origin in _SEQUENCES and isinstance(value, list):
         return _parse_sequence(origin, arguments, value, key)
     if origin in _MAPPINGS and isinstance(value, dict):
-        name_hint, item_hint = arguments or (str, Any)
-        optional = item_hint is Any or type(None) in alternatives(item_hint)
-        return {
-            parse(name_hint, Text(name), key): parse(item_hint, item, join(key, name))
-            for name, item in value.items()
-            if optional or not is_null(item)
-        }
+        return _parse_mapping(arguments or (str, Any), value, key)
     if origin is Plugin and isinstance(value, str) and "." in value:
         return _parse_plugin({"class_path": value}, key)
     if origin is Plugin and isinstance(value, dict):
@@ -120,7 +116,7 @@ def _parse_scalar(kind: type, value: Any) -> Any:
     if kind is bool:
         return (BOOLEANS | {"1": True, "0": False}).get(text.lower(), _NO_MATCH)
     if kind in _STRINGS:
-        return kind(str(value))
+        return Path(os.path.expanduser(str(value))) if kind is Path else str(value)  # noqa: PTH111 (never raises)
     if kind is int and re.fullmatch(r"[-+]?[0-9]{1,30}(_[0-9]{3})*|[0-9]{1,9}e[0-9]{1,2}", text):
         mantissa, _, exponent = text.partition("e")
         return int(mantissa) * 10 ** int(exponent or 0)
@@ -138,6 +134,24 @@ def _parse_sequence(origin: Any, arguments: tuple[Any, ...], value: list[Any], k
     return origin(items) if origin in (tuple, set, frozenset) else items
 
 
+def _parse_mapping(hints: tuple[Any, ...], value: dict[str, Any], key: str) -> dict[Any, Any]:
+    """Null removes an entry, unless entries may be null."""
+    name_hint, item_hint = hints
+    parsed = {}
+    for name, item in value.items():
+        if is_null(item) and not {Any, type(None)} & set(alternatives(item_hint)):
+            continue
+        try:
+            parsed[parse(name_hint, name, key)] = parse(item_hint, item, join(key, name))
+        except MissingKeyError as error:
+            # An entry that lacks its essentials is usually a change meant for another entry.
+            meant = difflib.get_close_matches(name, value.keys() - {name}, n=1)
+            if not meant or error.key != join(key, name):
+                raise
+            raise RecipeError(error.key, f"{error}. Did you mean {join(key, meant[0])}?") from error
+    return parsed
+
+
 def _parse_dataclass(schema: Any, value: dict[str, Any], key: str) -> Any:
     hints = field_hints(schema)
     for name in value:
@@ -147,7 +161,7 @@ def _parse_dataclass(schema: Any, value: dict[str, Any], key: str) -> Any:
     for field in dataclasses.fields(schema):
         required = field.default is dataclasses.MISSING and field.default_factory is dataclasses.MISSING
         if field.init and required and field.name not in fields:
-            raise RecipeError(key, f"{join(key, field.name)} must be set")
+            raise MissingKeyError(key, field.name)
     try:
         return schema(**fields)
     except ValueError as error:
@@ -165,7 +179,7 @@ def _parse_plugin(value: dict[str, Any], key: str) -> Plugin:
             hint = [f"{key}.init_args.{name}"] if "class_path" in value and not name.startswith("init") else []
             raise UnknownKeyError(join(key, name), ("class_path", "init_args"), hint)
     if "class_path" not in value:
-        raise RecipeError(key, f"{key}.class_path must be set")
+        raise MissingKeyError(key, "class_path")
     class_path = parse(str, value["class_path"], f"{key}.class_path")
     cls = load_class(class_path, f"{key}.class_path")
     # The model and the optimizer save their plug-ins' arguments in checkpoints, so those stay plain values.

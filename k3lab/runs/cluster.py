@@ -43,9 +43,10 @@ class Cluster:
         self.is_rank_zero = probe.is_global_zero
 
         launched = self.defaults["devices"] * self.defaults["num_nodes"]
-        if launched > 1 and probe.num_devices * probe.num_nodes != launched:
+        wanted = probe.num_devices * probe.num_nodes
+        if launched > 1 and wanted != launched:
             raise UserError(
-                f"torchrun started {launched} processes, but the recipe asks for {probe.num_devices * probe.num_nodes}: "
+                f"torchrun started {launched} processes, but the recipe asks for {wanted}: "
                 f"set trainer.devices={self.defaults['devices']} trainer.num_nodes={self.defaults['num_nodes']}"
             )
 

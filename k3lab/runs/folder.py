@@ -71,6 +71,11 @@ class RunFolder:
                 f"{self.path} is in use by another run ({holder}). Wait, or choose another run.dir"
             ) from None
 
+    def remove_partial_files(self) -> None:
+        """What a killed run was in the middle of writing."""
+        for file in (*self.path.glob(".*.partial"), *self.checkpoints.glob(".*.partial")):
+            file.unlink()
+
     def set_aside(self) -> Path:
         """Rename the folder, and return its new name."""
         path = self.path.resolve()

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from k3lab.config.recipe import Draft
 from k3lab.config.schema import Recipe
+from k3lab.datamodules.files import write_atomically
 from k3lab.errors import UserError
 from k3lab.model import K3, ModelConfig
 from k3lab.pretrained import read_config
@@ -26,6 +27,14 @@ def inherited_config(draft: Draft, *, restart: bool = False) -> ModelConfig | No
     if copy.exists() and not restart and (saved := json.loads(copy.read_bytes()))["init_from"] == str(run.init_from):
         return ModelConfig.from_dict(saved["model"])
     return read_config(run.init_from, trust_code=run.trust_code)
+
+
+def keep_inherited_config(draft: Draft, inherited: ModelConfig) -> None:
+    run = draft.run()
+    saved = {"init_from": str(run.init_from), "model": inherited.to_dict()}
+    write_atomically(RunFolder(run.dir).inherited, json.dumps(saved, indent=2) + "\n")
+    if replaced := draft.model_settings_replaced_by(inherited):
+        say("inherited", f"the architecture of {run.init_from}, in place of the recipe's {', '.join(replaced)}")
 
 
 def resolve(draft: Draft, *, needs_data: bool = True) -> Recipe:

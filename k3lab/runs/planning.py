@@ -1,24 +1,21 @@
 """Rank 0's work before training: check everything, take the folder, and settle the tokenizer."""
 
-import json
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 
-from k3lab.checkpoints import checkpoints_in
 from k3lab.config.recipe import Draft
 from k3lab.config.schema import Recipe
 from k3lab.datamodules import PackedDataModule, Tokenizer
-from k3lab.datamodules.files import write_atomically
 from k3lab.errors import UserError
 from k3lab.model import ModelConfig
 from k3lab.pretrained import read_pretrained
 from k3lab.runs.console import say, warn
 from k3lab.runs.costs import estimate_costs, refuse_what_cannot_fit
 from k3lab.runs.folder import RunFolder
-from k3lab.runs.inheritance import inherited_config
+from k3lab.runs.inheritance import inherited_config, keep_inherited_config
 from k3lab.runs.plugins import check_plugins
 from k3lab.runs.resume import History, is_finished, prepare_to_resume, read_history
 from k3lab.runs.summary import say_results
@@ -46,59 +43,55 @@ def make_plan(draft: Draft, device: torch.device, held: ExitStack, *, restart: b
     # Before the lock, which is a file too: a finished run is left exactly as it is.
     history = read_history(folder) if folder.summary.exists() and not restart else None
     if history and history.summary and is_finished(folder, history, recipe):
-        say("run", f"{folder.path} has already finished. Raise trainer.max_steps to go on, or --restart to start over")
-        say_results(folder, history.summary)
+        say("run", f"{folder.path} has already finished, and is left as it is")
+        say("again", f"--restart starts over; run.dir={folder.path} with a higher trainer.max_steps trains on")
+        say_results(recipe, history.summary)
         return None
 
     check_plugins(recipe)
     refuse_what_cannot_fit(estimate_costs(recipe), device)
-    resumable = not restart and checkpoints_in(folder.path)
-    data = PackedDataModule(
-        replace(recipe.data, tokenizer=None) if resumable else recipe.data,  # a checkpoint carries its tokenizer
-        vocab_size=recipe.model.vocab_size,
-        image_processor=_image_processor(recipe.model, None),
-    )
-    data.check()
-    given = (None, None) if resumable else _inherit_preprocessing(recipe)
+    if folder.holds_a_run:
+        held.enter_context(folder.locked())
+        folder.remove_partial_files()
+        if not restart and (history := read_history(folder)):
+            return None if is_finished(folder, history, recipe) else _resume(folder, history, recipe)
 
+    plan = _start(recipe)
     held.enter_context(folder.locked())
-    say("run", str(folder.path))
-    history = None if restart else read_history(folder)
-    if history:
-        return None if is_finished(folder, history, recipe) else _resume(folder, history, recipe)
+    if not restart and read_history(folder):
+        raise UserError(f"another run used {folder.path} while this one was starting; run the command again")
     if folder.holds_a_run and (restart or not folder.has_recipe(recipe)):
         why = "" if restart else ", which had other settings and no checkpoint,"
         say("restart", f"the earlier run{why} is now in {folder.set_aside()}")
         held.enter_context(folder.locked())
     folder.write_recipe(recipe)
+    plan.tokenizer.save(folder.tokenizer)
+    if plan.image_processor:
+        plan.image_processor.save_pretrained(folder.path)
     if inherited:
-        write_atomically(
-            folder.inherited, json.dumps({"init_from": str(recipe.run.init_from), "model": inherited.to_dict()})
-        )
-        if ignored := draft.model_settings_replaced_by(inherited):
-            say("model", f"inherited from {recipe.run.init_from}, in place of the recipe's {', '.join(ignored)}")
-    return _start(folder, recipe, *given)
+        keep_inherited_config(draft, inherited)
+    return plan
 
 
-def _start(folder: RunFolder, recipe: Recipe, tokenizer: Tokenizer | None, processor: ImageProcessor | None) -> Plan:
-    trains_one = tokenizer is None and recipe.data.tokenizer is None
-    if trains_one and recipe.run.init_from:
-        warn(
-            f"{recipe.run.init_from} has no tokenizer.json, so a new one is trained; data.tokenizer names an existing one"
-        )
+def _data(recipe: Recipe, tokenizer: Tokenizer | None, processor: ImageProcessor | None) -> PackedDataModule:
     data = PackedDataModule(
-        recipe.data,
-        vocab_size=recipe.model.vocab_size,
-        tokenizer=tokenizer,
-        image_processor=_image_processor(recipe.model, processor),
-        work_dir=folder.path,
+        recipe.data, vocab_size=recipe.model.vocab_size, tokenizer=tokenizer, image_processor=processor
     )
+    data.check()
+    say("run", str(recipe.run.dir))
     data.prepare_data()
-    tokenizer = data.tokenizer
-    if data.image_processor:
-        data.image_processor.save_pretrained(folder.path)
+    return data
 
-    origin = "trained on data.train" if trains_one else f"from {recipe.data.tokenizer or recipe.run.init_from}"
+
+def _start(recipe: Recipe) -> Plan:
+    tokenizer, processor = _inherit_preprocessing(recipe)
+    data = _data(recipe, tokenizer, _image_processor(recipe.model, processor))
+    given = recipe.run.init_from if tokenizer else recipe.data.tokenizer
+    if recipe.run.init_from and not given:
+        warn(f"{recipe.run.init_from} has no tokenizer.json, so a new one is trained. Set data.tokenizer to use yours")
+
+    tokenizer = data.tokenizer
+    origin = f"from {given}" if given else "trained on data.train"
     grows = tokenizer.vocab_size > recipe.model.vocab_size
     growth = f"; model.vocab_size grows from {recipe.model.vocab_size:,} to hold them" if grows else ""
     say("tokenizer", f"{tokenizer.vocab_size:,} tokens, {origin}{growth}")
@@ -114,11 +107,12 @@ def _start(folder: RunFolder, recipe: Recipe, tokenizer: Tokenizer | None, proce
 
 
 def _resume(folder: RunFolder, history: History, recipe: Recipe) -> Plan:
-    prepare_to_resume(folder, history, recipe)
-    folder.write_recipe(recipe)
     saved = history.saved_model
     processor = ImageProcessor.from_dict(saved["image_processor"]) if saved["image_processor"] else None
     model, tokenizer = ModelConfig.from_dict(saved["model"]), Tokenizer.from_json(saved["tokenizer"])
+    _data(recipe, tokenizer, processor)
+    prepare_to_resume(folder, history, recipe)
+    folder.write_recipe(recipe)
     return Plan(recipe, model, tokenizer, processor, history.checkpoint, history.step)
 
 

@@ -2,18 +2,21 @@
 
 import time
 from collections import defaultdict
-from typing import Any
+from typing import Any, cast
 
 import rich
+import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
+from k3lab.modules import TextModule
 from k3lab.ops.dispatch import paths_taken
 from k3lab.runs.console import format_duration, format_metrics, say
 from k3lab.runs.curves import draw_curves
 from k3lab.runs.folder import RunFolder
 from k3lab.runs.metrics import read_metrics
 
+_BACKENDS = {"triton": "Triton", "torch": "PyTorch", "flash": "FlashAttention", "sdpa": "PyTorch"}
 _BAR_SECONDS = 0.25  # reading the loss waits for the GPU, so it is not read at every step
 _LINE_SECONDS = 30.0
 _CURVES_SECONDS = 300.0
@@ -29,6 +32,7 @@ class RunProgress(Callback):
         self.seconds = 0.0
         self._bar: Progress | None = None
         self._first_step: tuple[int, float] | None = None
+        self._printed: dict[str, list[dict[str, str]]] = {}
         self._step = 0
         self._started = self._shown_at = self._drawn_at = time.monotonic()
 
@@ -49,7 +53,7 @@ class RunProgress(Callback):
         self.seconds = now - self._started
         if self._first_step is None:
             self._first_step = (self._step, now)  # it compiles kernels, so the pace is measured from its end
-            self._report_paths()
+            self._report_paths(trainer)
             self._start_bar(trainer)
         if self.show_steps and now - self._shown_at >= (_BAR_SECONDS if self._bar else _LINE_SECONDS):
             self._show(trainer, now)
@@ -67,23 +71,25 @@ class RunProgress(Callback):
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._stop_bar()
-        self._report_paths()
+        self._report_paths(trainer)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._stop_bar()
 
-    def _report_paths(self) -> None:
-        """Print the paths that are new in this process."""
+    def _report_paths(self, trainer: Trainer) -> None:
+        """Print the paths that have not been printed yet."""
         taken = {operation: [vars(path) for path in paths] for operation, paths in paths_taken().items()}
-        known = self.kernel_paths if self._first_step and self._first_step[0] < self._step else {}
+        if vision := cast(TextModule, trainer.lightning_module).model.vision:
+            dtype = torch.bfloat16 if trainer.precision == "bf16-mixed" else torch.float32
+            taken["vision_attention"] = [vision.attention_path(trainer.strategy.root_device, dtype)._asdict()]
         operations = defaultdict(list)
         for operation, paths in taken.items():
             for path in paths:
-                if path not in known.get(operation, ()):
-                    operations[path["backend"], path["reason"]].append(operation)
+                if path not in self._printed.get(operation, ()):
+                    operations[_BACKENDS.get(path["backend"], path["backend"]), path["reason"]].append(operation)
         for (backend, reason), names in operations.items():
-            say("kernels", f"{'Triton' if backend == 'triton' else 'PyTorch'} ({reason}): {', '.join(names)}")
-        self.kernel_paths = taken
+            say("kernels", f"{backend} ({reason}): {', '.join(names)}")
+        self.kernel_paths = self._printed = taken
 
     def _start_bar(self, trainer: Trainer) -> None:
         if self.show_steps and rich.get_console().is_interactive:

@@ -1,9 +1,12 @@
 """Whether a folder's run can go on under a recipe, and from which checkpoint."""
 
+import inspect
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+from lightning.pytorch import Trainer
 
 from k3lab.checkpoints import KEY, DamagedCheckpointError, checkpoints_in, read_checkpoint
 from k3lab.config.keys import flatten
@@ -22,6 +25,7 @@ MAY_CHANGE = (
     *("trainer.accelerator", "trainer.devices", "trainer.num_nodes", "trainer.strategy"),
     *("trainer.log_every_n_steps", "trainer.enable_progress_bar", "trainer.enable_model_summary", "trainer.profiler"),
 )
+_TRAINER_DEFAULTS = {f"trainer.{name}": p.default for name, p in inspect.signature(Trainer).parameters.items()}
 _START_OVER = "--restart sets the old run aside and starts over"
 
 
@@ -63,10 +67,10 @@ def is_finished(folder: RunFolder, history: History, recipe: Recipe) -> bool:
             f"{folder.path} holds a run with other settings:\n  " + "\n  ".join(changes) + "\n"
             f"Choose another run.dir (with run.init_from={folder.path} to start from its weights); {_START_OVER}."
         )
-    if history.summary and not history.damaged:
-        # A run that a callback or a time limit ended early goes on only if something has changed.
-        if history.summary["step"] >= recipe.max_steps or folder.has_recipe(recipe):
-            return True
+    # A run that a callback or a time limit ended early goes on only if something has changed.
+    ended = history.summary and (history.summary["step"] >= recipe.max_steps or folder.has_recipe(recipe))
+    if ended and not history.damaged:
+        return True
     if history.checkpoint is None:
         found = "".join(f"\n  {damage}" for damage in history.damaged.values())
         raise UserError(f"{folder.path} has no good checkpoint to continue from; {_START_OVER}.{found}")
@@ -74,7 +78,7 @@ def is_finished(folder: RunFolder, history: History, recipe: Recipe) -> bool:
 
 
 def forbidden_changes(old: Recipe, new: Recipe) -> list[str]:
-    before, after = flatten(old.to_dict()), flatten(new.to_dict())
+    before, after = (_TRAINER_DEFAULTS | flatten(recipe.to_dict()) for recipe in (old, new))
     changes = []
     for key in before | after:
         free = any(f"{key}.".startswith(f"{allowed}.") for allowed in MAY_CHANGE)

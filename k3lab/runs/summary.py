@@ -13,6 +13,8 @@ from typing import Any
 import torch
 from lightning.pytorch import Trainer
 
+from k3lab.checkpoints import checkpoints_in
+from k3lab.config.schema import Recipe
 from k3lab.datamodules.files import write_atomically
 from k3lab.model import K3
 from k3lab.model.accounting import count_parameters
@@ -53,13 +55,17 @@ def read_summary(folder: RunFolder) -> dict[str, Any] | None:
         return None
 
 
-def say_results(folder: RunFolder, summary: dict[str, Any]) -> None:
+def say_results(recipe: Recipe, summary: dict[str, Any]) -> None:
+    folder = RunFolder(recipe.run.dir)
     figures = format_metrics(headline({name: value for name, value in summary.items() if value is not None}))
     say("finished", f"{summary['step']:,} steps in {format_duration(summary['seconds'])}  {figures}", "bold green")
-    say("saved in", f"{folder.path}: checkpoints/, metrics.csv, curves.png, summary.json")
-    picture = folder.path / "samples" / "0.png"
-    request = ["--image", str(picture), "--prompt", ""] if picture.exists() else ["--prompt", "The"]
-    say("try next", shlex.join(["python", "-m", "k3lab", "generate", str(folder.path), *request]))
+    files = (folder.checkpoints, folder.metrics, folder.curves, folder.summary)
+    say("saved in", f"{folder.path}: {', '.join(file.name for file in files if file.exists())}")
+    if checkpoints_in(folder.path):
+        picture = folder.path / "samples" / "0.png"
+        request = ["--image", str(picture)] if picture.exists() else ["--prompt", "The"]
+        trust = ["--trust-code"] if recipe.model.plugins else []
+        say("try next", shlex.join(["python", "-m", "k3lab", "generate", str(folder.path), *request, *trust]))
 
 
 def device_name(device: torch.device) -> str:

@@ -64,7 +64,7 @@ def _train(plan: Plan, cluster: Cluster) -> None:
         _introduce(plan, model, trainer)
         trainer.fit(module, datamodule=data, ckpt_path=plan.checkpoint, weights_only=True)
         if trainer.is_global_zero:
-            say_results(folder, write_summary(folder, trainer, model, progress))
+            say_results(recipe, write_summary(folder, trainer, model, progress))
 
 
 def _build_model(plan: Plan) -> K3:
@@ -73,10 +73,9 @@ def _build_model(plan: Plan) -> K3:
     model = K3(plan.model)
     if plan.checkpoint is None:
         source = read_pretrained(run.init_from, run.trust_code).state_dict if run.init_from else {}
-        # A timm tower starts from timm's weights, and what the source has for it goes on top.
-        if model.vision and any(
-            f"vision.vision_tower.{name}" not in source for name in model.vision.vision_tower.state_dict()
-        ):
+        # A timm tower starts from timm's weights, unless the source holds all of its own.
+        tower = [name for name in model.state_dict() if name.startswith("vision.vision_tower.")]
+        if model.vision and not source.keys() >= set(tower):
             model.vision.load_pretrained()
         if run.init_from:
             load_weights(model, source, str(run.init_from))
@@ -131,16 +130,15 @@ def _introduce(plan: Plan, model: K3, trainer: Trainer) -> None:
     parts += [
         f"{format_count(size)} more in {part}" for part, size in (("vision", count.vision), ("MTP", count.mtp)) if size
     ]
-    if frozen := sum(parameter.numel() for parameter in model.parameters() if not parameter.requires_grad):
+    if plan.recipe.optim.freeze:
+        frozen = sum(parameter.numel() for parameter in model.parameters() if not parameter.requires_grad)
         parts.append(f"{format_count(frozen)} frozen")
     say("model", ", ".join(parts))
 
     device = trainer.strategy.root_device
-    threads = f" with {torch.get_num_threads()} thread{'s' * (torch.get_num_threads() > 1)}" * (device.type == "cpu")
-    say(
-        "device",
-        f"{f'{trainer.world_size} × ' * (trainer.world_size > 1)}{device_name(device)}{threads}, {trainer.precision}",
-    )
+    copies = f"{trainer.world_size} × " if trainer.world_size > 1 else ""
+    threads = f", threads: {torch.get_num_threads()}" if device.type == "cpu" else ""
+    say("device", f"{copies}{device_name(device)}, {trainer.precision}{threads}")
     rows = data.batch_size * trainer.accumulate_grad_batches * trainer.world_size
     say("training", f"{trainer.max_steps:,} steps of {rows:,} × {data.seq_len:,} tokens")
 

@@ -1,0 +1,49 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from k3lab.cli import main
+from k3lab.cli.main import COMMANDS
+from k3lab.config.recipe import load_recipe
+
+
+@pytest.mark.parametrize("words", [["--help"], ["recipes"], *([name, "--help"] for name in COMMANDS)], ids=" ".join)
+def test_help_and_the_list_of_recipes_do_not_wait_for_torch(words):
+    command = [sys.executable, "-X", "importtime", "-m", "k3lab", *words]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, check=True)
+    assert done.stdout
+    assert "torch" not in {line.split()[-1] for line in done.stderr.splitlines()}
+
+
+def test_recipes_are_listed_a_line_each(capsys):
+    assert main(["recipes"]) == 0
+    lines = dict(line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines())
+    assert lines["pretrain/quickstart"] == load_recipe().description
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [(["fti"], "Did you mean fit?"), (["fit", "--trainer.max_steps=5"], "overrides have no dashes")],
+)
+def test_a_mistyped_command_exits_with_status_2(capsys, words, message):
+    with pytest.raises(SystemExit, match="2"):
+        main(words)
+    assert message in capsys.readouterr().err
+
+
+def test_a_bug_keeps_its_traceback(monkeypatch):
+    monkeypatch.setattr("k3lab.cli.recipes.run", lambda args: int("bug"))
+    with pytest.raises(ValueError, match="bug"):
+        main(["recipes"])
+
+
+def test_plug_ins_are_found_in_the_working_folder(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [entry for entry in sys.path if entry not in ("", ".")])
+    Path("my_own_callbacks.py").write_text("import lightning\nclass Mine(lightning.Callback): pass")
+    assert main(["inspect", "run.seed=3", "--json", "callbacks.mine=my_own_callbacks.Mine"]) == 0
+    recipe = json.loads(capsys.readouterr().out)["recipe"]
+    assert (recipe["run"]["seed"], recipe["callbacks"]["mine"]["class_path"]) == (3, "my_own_callbacks.Mine")

@@ -1,0 +1,29 @@
+import shutil
+
+import pytest
+
+from tests.runs.helpers import fit, write_recipe
+
+
+@pytest.fixture(scope="session")
+def recipe(tmp_path_factory):
+    return write_recipe(tmp_path_factory.mktemp("data"))
+
+
+@pytest.fixture(scope="session")
+def reference(recipe, tmp_path_factory):
+    """The recipe's run, finished without a break. Tests only read it."""
+    folder = tmp_path_factory.mktemp("reference") / "run"
+    assert fit(recipe, folder) == 0
+    return folder
+
+
+@pytest.fixture
+def finished(reference, tmp_path):
+    """A copy of it to change."""
+    return shutil.copytree(reference, tmp_path / "finished")
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return tmp_path / "run"

@@ -1,0 +1,143 @@
+"""Runs in processes of their own, which get signals, lose their disk and are killed."""
+
+import os
+import random
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+from lightning.fabric.plugins.environments.lightning import find_free_network_port
+
+from k3lab.runs.metrics import read_metrics
+from tests.runs.helpers import NOISY, ROOT, Job, arguments, assert_same_run, callback, fit, steps_saved
+
+ACCUMULATE = "trainer.accumulate_grad_batches=3"
+
+
+@pytest.fixture
+def start(recipe, tmp_path):
+    jobs = []
+
+    def start(folder, *words, ranks=1):
+        jobs.append(Job(arguments(recipe, folder, *words), tmp_path / f"log-{len(jobs)}.txt", ranks))
+        return jobs[-1]
+
+    yield start
+    for job in jobs:
+        job.kill()
+
+
+def finish(job):
+    assert set(job.wait()) == {0}, job.log.read_text()
+
+
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGINT"])
+def test_a_signal_to_the_whole_group_saves_at_the_next_optimizer_step(start, folder, name):
+    job = start(folder, ACCUMULATE, "data.num_workers=1", callback("Signal", name=name, batch=3, group=True))
+    assert job.wait() == [128 + signal.Signals[name]]
+    assert steps_saved(folder) == [2]
+    assert [row["step"] for row in read_metrics(folder / "metrics.csv")] == [1, 2]
+    assert f"Stopped by {name} after step 2" in job.log.read_text()
+    assert "Traceback" not in job.log.read_text()
+
+
+def test_two_ranks_stop_together_and_each_continues_with_its_own_batches(start, folder, tmp_path):
+    words = [ACCUMULATE, NOISY, "trainer.max_steps=4", callback("RecordBatches")]
+    whole = tmp_path / "whole"
+    finish(start(whole, *words, ranks=2))
+
+    job = start(folder, *words, callback("Signal", name="SIGTERM", batch=4, rank=1), ranks=2)
+    assert job.wait() == [143, 143]
+    assert steps_saved(folder) == [2]
+    assert job.log.read_text().count("Stopped by SIGTERM") == 1
+    finish(start(folder, *words, ranks=2))
+
+    assert_same_run(folder, whole)
+    first, second = ((folder / f"batches-{rank}.txt").read_text() for rank in range(2))
+    assert [first, second] == [(whole / f"batches-{rank}.txt").read_text() for rank in range(2)]
+    for ours, theirs in zip(first.splitlines(), second.splitlines(), strict=True):
+        (_, our_draw, our_tokens), (_, their_draw, their_tokens) = ours.split(" ", 2), theirs.split(" ", 2)
+        assert our_draw != their_draw and our_tokens != their_tokens
+
+
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_run_killed_at_random_moments_ends_with_the_same_weights(start, folder, tmp_path, ranks):
+    words = [NOISY, "trainer.max_steps=24", "trainer.accumulate_grad_batches=2", "run.checkpoint_every=1"]
+    whole = tmp_path / "whole"
+    finish(start(whole, *words, ranks=ranks))
+
+    moments, resumed_from = random.Random(ranks), set()
+    for attempt in range(6):
+        job = start(folder, *words, ranks=ranks)
+        target = max(steps_saved(folder), default=0) + moments.randint(1, 2)
+        if attempt == 0:
+            job.wait_for((folder / "recipe.yaml").exists)
+        else:
+            job.wait_for(lambda: max(steps_saved(folder), default=0) >= min(target, 24))  # noqa: B023
+        if attempt % 2:  # in the middle of a save
+            job.wait_for(lambda: any(folder.glob("checkpoints/.*.partial")) or (folder / "summary.json").exists())
+        else:
+            time.sleep(moments.uniform(0, 0.05))
+        job.kill()
+        resumed_from.add(max(steps_saved(folder), default=0))
+    finish(start(folder, *words, ranks=ranks))
+
+    assert len(resumed_from) > 2
+    assert_same_run(folder, whole)
+    assert not list(folder.rglob("*.partial"))
+
+
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_full_disk_keeps_the_last_good_checkpoint(start, folder, ranks):
+    words = ["run.checkpoint_every=2", "run.keep_checkpoints=1"]
+    job = start(folder, *words, callback("FillDisk", first=3, last=6), ranks=ranks)
+    assert job.wait() == [1] * ranks
+
+    warning, error = (line for line in job.log.read_text().splitlines() if "Could not save" in line)
+    assert "step-000000004" in warning and "Training goes on" in warning
+    assert f"The last good checkpoint is {folder}/checkpoints/step-000000002.ckpt" in error
+    assert [file.name for file in (folder / "checkpoints").iterdir()] == ["step-000000002.ckpt"]
+    finish(start(folder, *words, ranks=ranks))
+    assert steps_saved(folder) == [6]
+
+
+def test_two_runs_cannot_share_a_folder(start, recipe, folder, capsys):
+    job = start(folder, "data.num_workers=1", callback("Wait"))
+    job.wait_for(lambda: "waiting" in job.log.read_text())
+    for words in ([], ["--restart"]):
+        assert fit(recipe, folder, *words) == 2
+        assert f"in use by another run (process {job.processes[0].pid} " in capsys.readouterr().err
+    job.kill()
+    assert fit(recipe, folder, "trainer.max_steps=1") == 0
+
+
+def test_ranks_share_one_timestamped_folder(start, tmp_path):
+    finish(start(tmp_path / "runs" / "${now:%H%M%S%f}", "trainer.max_steps=1", callback("RecordBatches"), ranks=2))
+    (folder,) = (tmp_path / "runs").iterdir()
+    assert sorted(file.name for file in folder.glob("batches-*")) == ["batches-0.txt", "batches-1.txt"]
+
+
+def test_a_run_moves_to_another_number_of_devices(start, finished):
+    finish(start(finished, "trainer.max_steps=7", ranks=2))
+    assert steps_saved(finished) == [3, 6, 7]
+
+
+@pytest.mark.slow
+def test_lightnings_launcher_and_torchrun_continue_each_others_runs(start, recipe, folder, tmp_path):
+    finish(start(tmp_path / "whole", ranks=2))
+    options = {"cwd": ROOT, "env": os.environ | {"OMP_NUM_THREADS": "1"}, "capture_output": True, "text": True}
+
+    words = arguments(recipe, folder, "trainer.devices=2", callback("Signal", name="SIGTERM", batch=1))
+    stopped = subprocess.run([sys.executable, "-m", "k3lab", *words], **options)
+    assert stopped.returncode == 143, stopped.stderr
+    assert stopped.stdout.count("tokenizer") == 1
+    assert steps_saved(folder) == [2]
+
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    resumed = subprocess.run(
+        [*torchrun, f"--master-port={find_free_network_port()}", "-m", "k3lab", *arguments(recipe, folder)], **options
+    )
+    assert resumed.returncode == 0, resumed.stderr
+    assert_same_run(folder, tmp_path / "whole")
