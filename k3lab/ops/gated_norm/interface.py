@@ -4,6 +4,7 @@ from torch import Tensor
 
 from k3lab.ops.dispatch import use_triton
 from k3lab.ops.gated_norm import reference
+from k3lab.ops.strides import with_dense_rows
 
 
 def gated_rms_norm(o: Tensor, gate_logits: Tensor, gain: Tensor, eps: float) -> Tensor:
@@ -13,5 +14,8 @@ def gated_rms_norm(o: Tensor, gate_logits: Tensor, gain: Tensor, eps: float) -> 
             "gated_rms_norm expects o and gate_logits [tokens, heads, width] and gain [width], "
             f"got {tuple(o.shape)}, {tuple(gate_logits.shape)} and {tuple(gain.shape)}"
         )
-    use_triton("gated_norm", o, "its kernels are not written yet")
+    if use_triton("gated_norm", o):
+        from k3lab.ops.gated_norm.kernels import GatedRmsNorm
+
+        return GatedRmsNorm.apply(o.contiguous(), with_dense_rows(gate_logits), gain.contiguous(), eps)
     return reference.gated_rms_norm(o, gate_logits, gain, eps)

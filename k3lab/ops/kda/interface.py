@@ -10,6 +10,7 @@ from k3lab.ops.kda.reference import activate
 
 # Inside a 16-token tile, decay is split into two factors whose product reaches exp(-16 * bound); float32 ends at 88.7.
 MIN_LOWER_BOUND = -5.5
+KERNEL_WIDTHS = (32, 64, 128)
 
 
 def kda(
@@ -53,8 +54,26 @@ def kda(
         if tensor is not None and tensor.shape != shape:
             raise ValueError(f"KDA expects {name} of shape {shape}, got {tuple(tensor.shape)}")
 
-    use_triton("kda", q, "its kernels are not written yet")
+    inputs = (q, k, v, decay_logits, beta_logits, A_log, dt_bias)
+    if use_triton("kda", q, _unsupported(q, k, v, lower_bound)):
+        from k3lab.ops.kda import function
+
+        assert lower_bound is not None
+        return function.kda(*inputs, documents, lower_bound, initial_state, return_final_state)
     with torch.autocast(q.device.type, enabled=False):
-        activated = activate(q, k, v, decay_logits, beta_logits, A_log, dt_bias, lower_bound)
+        activated = activate(*inputs, lower_bound)
         out, final_state = chunked(*activated, documents, initial_state, bounded=lower_bound is not None)
     return out.to(v.dtype), final_state if return_final_state else None
+
+
+def _unsupported(q: Tensor, k: Tensor, v: Tensor, lower_bound: float | None) -> str | None:
+    if lower_bound is None:
+        return "decay without a lower bound does not fit the kernels' tiles"
+    if q.size(2) not in KERNEL_WIDTHS:
+        return f"the kernels take head widths {KERNEL_WIDTHS}, not {q.size(2)}"
+    if not q.dtype == k.dtype == v.dtype:
+        return "q, k and v differ in dtype"
+    # Decay factors exceed float16's range, and float32 tiles a GPU's shared memory.
+    if q.dtype == torch.float16 or (q.dtype == torch.float32 and q.is_cuda):
+        return f"the kernels take bfloat16, not {str(q.dtype).removeprefix('torch.')}"
+    return None

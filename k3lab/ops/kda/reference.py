@@ -1,5 +1,7 @@
 """KDA as the paper defines it, one token at a time. The faster forms are checked against this one."""
 
+from itertools import islice
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -35,13 +37,14 @@ def recurrence(
 ) -> tuple[Tensor, Tensor]:
     """Outputs [tokens, heads, width] and each document's final state [documents, heads, key, value]."""
     _, heads, width = q.shape
+    tokens = zip(q, k, v, g, beta, strict=True)
     outputs, final_states = [], []
-    for document, tokens in enumerate(torch.arange(len(q)).split(documents.lengths.tolist())):
+    for document, length in enumerate(documents.lengths.tolist()):
         state = q.new_zeros(heads, width, width) if initial_state is None else initial_state[document]
-        for t in tokens.tolist():
-            state = g[t].exp()[:, :, None] * state
-            error = v[t] - torch.einsum("hk,hkv->hv", k[t], state)
-            state = state + torch.einsum("h,hk,hv->hkv", beta[t], k[t], error)
-            outputs.append(torch.einsum("hk,hkv->hv", q[t], state))
+        for q_t, k_t, v_t, g_t, beta_t in islice(tokens, length):
+            state = g_t.exp()[:, :, None] * state
+            error = v_t[:, None] - k_t[:, None] @ state
+            state = state + (beta_t[:, None] * k_t)[:, :, None] * error
+            outputs.append((q_t[:, None] @ state).squeeze(1))
         final_states.append(state)
     return torch.stack(outputs), torch.stack(final_states)

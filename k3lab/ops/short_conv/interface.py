@@ -5,6 +5,9 @@ from torch import Tensor
 from k3lab.ops.dispatch import use_triton
 from k3lab.ops.documents import Documents
 from k3lab.ops.short_conv import reference
+from k3lab.ops.strides import with_dense_rows
+
+MAX_TAPS = 4
 
 
 def short_conv(x: Tensor, weight: Tensor, documents: Documents) -> Tensor:
@@ -17,5 +20,9 @@ def short_conv(x: Tensor, weight: Tensor, documents: Documents) -> Tensor:
             f"short_conv expects x [{documents.num_tokens}, channels] and weight [channels, 1, taps], "
             f"got {tuple(x.shape)} and {tuple(weight.shape)}"
         )
-    use_triton("short_conv", x, "its kernels are not written yet")
+    too_long = f"the kernels take at most {MAX_TAPS} taps" if weight.size(2) > MAX_TAPS else None
+    if use_triton("short_conv", x, too_long):
+        from k3lab.ops.short_conv.kernels import ShortConv
+
+        return ShortConv.apply(with_dense_rows(x), weight.contiguous(), documents.positions)
     return reference.short_conv(x, weight, documents)

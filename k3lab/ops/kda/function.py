@@ -1,0 +1,183 @@
+"""Launches KDA's kernels and joins them to autograd.
+
+Forward is `prepare`, then the state scan. Besides the inputs it keeps only two 64 × 64 matrices per chunk and head.
+Backward prepares again, scans the states forward and their gradients backward, then runs `gradients`.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from k3lab.ops.card import card
+from k3lab.ops.documents import Documents
+from k3lab.ops.kda.gradients import gradients_kernel
+from k3lab.ops.kda.plan import CHUNK, Plan, make_plan
+from k3lab.ops.kda.prepare import prepare_kernel
+from k3lab.ops.kda.scan import gradient_scan_kernel, state_scan_kernel
+from k3lab.ops.kda.tiles import stretches
+from k3lab.ops.strides import with_dense_rows
+
+
+class Gated(NamedTuple):
+    """The inputs that the per-chunk kernels read: all but v."""
+
+    q: Tensor
+    k: Tensor
+    decay_logits: Tensor
+    beta_logits: Tensor
+    A_log: Tensor
+    dt_bias: Tensor
+
+    def strides(self) -> tuple[int, int, int]:
+        return self.q.stride(0), self.k.stride(0), self.decay_logits.stride(0)
+
+
+def _prepare_tiling(q: Tensor) -> dict[str, int]:
+    _, heads, width = q.shape
+    return {"HEADS": heads, "WIDTH": width, "BLOCK": min(width, 32), "STAGES": 1, "num_warps": 4}
+
+
+def _scan_tiling(q: Tensor, summarise: bool = False) -> dict[str, int]:
+    _, heads, width = q.shape
+    block = min(width, 64)
+    stages = 3 if width < 128 or card(q.device).shared_memory > 160 * 1024 else 2
+    return {"HEADS": heads, "WIDTH": width, "BLOCK": block, "STAGES": stages, "SUMMARISE": summarise, "num_warps": 4}
+
+
+def _gradients_tiling(q: Tensor) -> dict[str, int]:
+    _, heads, width = q.shape
+    return {"HEADS": heads, "WIDTH": width, "BLOCK": 32, "STAGES": 3, "num_warps": 8 if width == 128 else 4}
+
+
+def _programs_per_segment(tiling: dict[str, int]) -> int:
+    return tiling["HEADS"] * tiling["WIDTH"] // tiling["BLOCK"]
+
+
+_summaries_compiled: set[tuple[Any, ...]] = set()
+
+
+def _summarises(plan: Plan, *variant: Any) -> bool:
+    """Whether to launch a summary. The first launch happens even if empty, so that no later length has to compile."""
+    first = variant not in _summaries_compiled
+    _summaries_compiled.add(variant)
+    return first or plan.split_segments > 0
+
+
+def _fine_stretches(q: Tensor) -> Tensor:
+    """In the dtype for log-decays and the inverse. Their range is modest, so float16 gives them three more bits."""
+    return stretches(q.device, torch.float16 if q.dtype == torch.bfloat16 else q.dtype)
+
+
+def _prepare(inputs: Gated, plan: Plan, lower_bound: float, mixers: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    q, chunks = inputs.q, len(plan.chunks)
+    _, heads, width = q.shape
+    decayed = q.new_empty(chunks, heads, 3, CHUNK, width)
+    carried = q.new_empty(chunks, heads, width, dtype=torch.float32)
+    scales = q.new_empty(chunks, heads, 2, CHUNK, dtype=torch.float32)
+    prepare_kernel[(chunks * heads,)](
+        *(*inputs, plan.chunks, plan.positions, _fine_stretches(q)),
+        *(decayed, carried, scales, mixers, *inputs.strides(), lower_bound),
+        **_prepare_tiling(q),
+    )
+    return decayed, carried, scales
+
+
+class _Kda(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        plan: Plan,
+        lower_bound: float,
+        final_states: int,
+        initial_state: Tensor | None,
+        v: Tensor,
+        *gated: Tensor,
+    ) -> tuple[Tensor, Tensor | None]:
+        _, heads, width = v.shape
+        mixers = v.new_empty(len(plan.chunks), heads, 2, CHUNK, CHUNK)
+        decayed, carried, _ = _prepare(Gated(*gated), plan, lower_bound, mixers)
+
+        transitions = v.new_empty(plan.split_segments, heads, width, width)
+        offsets = torch.empty_like(transitions, dtype=torch.float32)
+        scanned = (decayed, carried, mixers, v, plan.segments, transitions, offsets)
+        if _summarises(plan, "states", v.device, v.dtype, heads, width):
+            tiling = _scan_tiling(v, summarise=True)
+            grid = (2 * plan.split_segments * _programs_per_segment(tiling),)
+            state_scan_kernel[grid](*scanned, None, None, None, None, None, v.stride(0), **tiling)
+
+        out = v.new_empty(v.shape)
+        final_state = offsets.new_empty(final_states, heads, width, width) if final_states else None
+        tiling = _scan_tiling(v)
+        grid = (len(plan.segments) * _programs_per_segment(tiling),)
+        state_scan_kernel[grid](*scanned, initial_state, final_state, out, None, None, v.stride(0), **tiling)
+
+        ctx.plan, ctx.lower_bound = plan, lower_bound
+        ctx.save_for_backward(mixers, transitions, offsets, initial_state, v, *gated)
+        return out, final_state
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_out: Tensor, d_final_state: Tensor | None) -> tuple[Tensor | None, ...]:
+        mixers, transitions, offsets, initial_state, v, *gated = ctx.saved_tensors
+        inputs, plan, chunks = Gated(*gated), ctx.plan, len(mixers)
+        _, heads, width = v.shape
+        d_out = d_out.contiguous()
+        d_final_state = None if d_final_state is None else d_final_state.contiguous()
+        decayed, carried, scales = _prepare(inputs, plan, ctx.lower_bound, None)
+
+        states, updates = v.new_empty(chunks, heads, width, width), v.new_empty(chunks, heads, width, CHUNK)
+        tiling = _scan_tiling(v)
+        grid = (len(plan.segments) * _programs_per_segment(tiling),)
+        state_scan_kernel[grid](
+            *(decayed, carried, mixers, v, plan.segments, transitions, offsets),
+            *(initial_state, None, None, states, updates, v.stride(0)),
+            **tiling,
+        )
+
+        scanned = (decayed, carried, mixers, d_out, plan.segments, transitions, torch.empty_like(offsets))
+        if _summarises(plan, "gradients", v.device, v.dtype, heads, width):
+            summary = _scan_tiling(v, summarise=True)
+            summary_grid = (plan.split_segments * _programs_per_segment(summary),)
+            gradient_scan_kernel[summary_grid](*scanned, None, None, None, None, **summary)
+        d_states, d_v = torch.empty_like(states), v.new_empty(v.shape)
+        d_initial_state = None if initial_state is None else torch.empty_like(initial_state)
+        gradient_scan_kernel[grid](*scanned, d_final_state, d_initial_state, d_states, d_v, **tiling)
+        del decayed, scanned
+
+        d_inputs = [x.new_empty(x.shape) for x in inputs[:4]]
+        d_parameters = carried.new_empty(chunks, heads, 2, width)
+        gradients_kernel[(chunks * heads,)](
+            *(*inputs, plan.chunks, plan.positions, _fine_stretches(v)),
+            *(carried, scales, states, d_states, updates, d_out, d_v),
+            *(*d_inputs, d_parameters, *inputs.strides(), ctx.lower_bound),
+            **_gradients_tiling(v),
+        )
+        d_A_log, d_dt_bias = d_parameters.sum(0).unbind(1)
+        return None, None, None, d_initial_state, d_v, *d_inputs, d_A_log.sum(1), d_dt_bias.flatten()
+
+
+def kda(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    decay_logits: Tensor,
+    beta_logits: Tensor,
+    A_log: Tensor,
+    dt_bias: Tensor,
+    documents: Documents,
+    lower_bound: float,
+    initial_state: Tensor | None,
+    return_final_state: bool,
+) -> tuple[Tensor, Tensor | None]:
+    parallel_segments = max(1, card(q.device).multiprocessors // _programs_per_segment(_scan_tiling(q)))
+    plan = documents.table(make_plan, initial_state is not None or return_final_state, parallel_segments)
+    return _Kda.apply(
+        plan,
+        float(lower_bound),
+        len(documents) if return_final_state else 0,
+        None if initial_state is None else initial_state.float().contiguous(),
+        *(with_dense_rows(x) for x in (v, q, k, decay_logits)),
+        *(x.contiguous() for x in (beta_logits, A_log, dt_bias)),
+    )

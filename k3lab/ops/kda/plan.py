@@ -1,0 +1,70 @@
+"""How the kernels cut a packed stream into work, decided on the host from the document boundaries.
+
+A span is a run of whole documents, cut into 64-token chunks from its start. Chunks run across the documents of a span,
+so only its last chunk has padding. A segment is the run of chunks that one program carries a state through: usually a
+whole span, but a span that would leave the card idle is split into several.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from k3lab.ops.documents import Documents
+
+CHUNK = 64
+SPAN_TOKENS = 1024  # Documents that start within the same stretch of this length share a span.
+MIN_SEGMENT_CHUNKS = 32
+
+
+class Plan(NamedTuple):
+    """Int32 tables on the device.
+
+    A row of `chunks` is (first token, length, readers, first writer): the chunk's first `readers` tokens continue the
+    incoming state's document, and those from `first writer` on belong to the outgoing state's. A row of `segments` is
+    (first chunk, chunks, first token, tokens, span, earlier segments of the span, later ones).
+    """
+
+    chunks: Tensor
+    segments: Tensor
+    positions: Tensor
+    split_segments: int  # The segments of split spans come first.
+
+
+def make_plan(documents: Documents, span_per_document: bool, parallel_segments: int) -> Plan:
+    """`parallel_segments` is how many it takes to fill the card. States in or out need a span per document."""
+    offsets = documents.offsets.numpy()
+    span_starts = offsets[:-1]
+    if not span_per_document:
+        span_starts = span_starts[np.diff(span_starts // SPAN_TOKENS, prepend=-1) > 0]
+    span_ends = np.append(span_starts[1:], documents.num_tokens)
+    span_chunks = -(-(span_ends - span_starts) // CHUNK)
+
+    span, index = _enumerate(span_chunks)
+    start = span_starts[span] + index * CHUNK
+    end = np.minimum(start + CHUNK, span_ends[span])
+    incoming_end = offsets[np.searchsorted(offsets, start + (index == 0))]
+    outgoing_start = offsets[np.searchsorted(offsets, end) - 1]
+    chunks = [start, end - start, np.minimum(incoming_end, end) - start, np.maximum(outgoing_start - start, 0)]
+
+    # A split span is scanned twice, so halving it would gain nothing.
+    pieces = span_chunks // max(len(start) // parallel_segments, MIN_SEGMENT_CHUNKS)
+    pieces[pieces < 3] = 1
+    longest_first = np.argsort(-span_chunks, kind="stable")
+    rank, piece = _enumerate(pieces[longest_first])
+    span = longest_first[rank]
+    span_first_chunk = (np.cumsum(span_chunks) - span_chunks)[span]
+    first, stop = (span_first_chunk + span_chunks[span] * edge // pieces[span] for edge in (piece, piece + 1))
+    segments = [first, stop - first, start[first], end[stop - 1] - start[first], span, piece, pieces[span] - 1 - piece]
+
+    def upload(columns: list[np.ndarray]) -> Tensor:
+        return documents.to_device(torch.from_numpy(np.stack(columns, 1).astype(np.int32)))
+
+    return Plan(upload(chunks), upload(segments), documents.positions, int(pieces[pieces > 1].sum()))
+
+
+def _enumerate(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For groups of these sizes laid end to end: each item's group, and its index within it."""
+    group = np.repeat(np.arange(len(counts)), counts)
+    return group, np.arange(len(group)) - (np.cumsum(counts) - counts)[group]

@@ -1,0 +1,142 @@
+"""Everything in a chunk that does not depend on the state. One program per chunk and head, looping over channels.
+
+With q and k normalised and G the running sum of g within the chunk, it writes
+
+    decayed   q e^G, -k e^G and k e^(G_last - G), zero for tokens of another document than the state's
+    carried   e^G_last, what remains of the incoming state: zero if a document starts in the chunk
+    mixers    P, the decayed q·k scores, and T = (I + β K)⁻¹ β, with K the decayed k·k scores below the diagonal
+    scales    the factors that normalise q and k
+
+The backward pass keeps `mixers` and runs this kernel again for the rest.
+"""
+
+import triton
+import triton.language as tl
+
+from k3lab.ops.kda.tiles import (
+    ACROSS_HALVES,
+    ACROSS_TILES,
+    CHUNK,
+    FROM_START,
+    L2_EPS,
+    TO_END,
+    WITHIN_TILE,
+    at_level,
+    load_chunk,
+    load_stretch,
+    only,
+    same_document,
+)
+from k3lab.ops.sigmoid import LOG2_E, sigmoid
+
+
+@triton.jit
+def _inverse_norm(rows: tl.tensor, valid: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    x = tl.load(rows + tl.arange(0, WIDTH)[None, :], valid, 0.0).to(tl.float32)
+    return tl.rsqrt(tl.sum(x * x, 1) + L2_EPS)
+
+
+@triton.jit
+def _invert(lower: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """(I + lower)⁻¹ by block substitution, doubling the inverted diagonal blocks each round.
+
+    Every intermediate is a block of the true inverse. Powers of `lower` would blow up for nearly parallel keys.
+    """
+    i, j = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
+    negated = (-lower).to(dtype)
+    inverse = tl.where(i == j, 1.0, only(i ^ j == 1, -lower))
+    for doubling in tl.static_range(1, 6):
+        blocks = inverse.to(dtype)
+        below = tl.dot(only((i >> doubling) ^ (j >> doubling) == 1, negated), blocks)
+        inverse = tl.dot(blocks, below.to(dtype), inverse)
+    return inverse
+
+
+@triton.jit
+def prepare_kernel(
+    q: tl.tensor,
+    k: tl.tensor,
+    decay_logits: tl.tensor,
+    beta_logits: tl.tensor,
+    A_log: tl.tensor,
+    dt_bias: tl.tensor,
+    chunks: tl.tensor,
+    positions: tl.tensor,
+    stretches: tl.tensor,
+    decayed: tl.tensor,
+    carried: tl.tensor,
+    scales: tl.tensor,
+    mixers: tl.tensor | None,
+    q_stride: int,
+    k_stride: int,
+    decay_stride: int,
+    lower_bound: float,
+    HEADS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    dtype: tl.constexpr = q.dtype.element_ty
+    fine_dtype: tl.constexpr = stretches.dtype.element_ty
+    program = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(0) % HEADS
+    start, length, readers, first_writer = load_chunk(chunks, tl.program_id(0) // HEADS)
+    token = tl.arange(0, CHUNK)
+    i, j = token[:, None], token[None, :]
+    valid = i < length
+    q += start * q_stride + head * WIDTH + i * q_stride
+    k += start * k_stride + head * WIDTH + i * k_stride
+    decay_logits += start * decay_stride + head * WIDTH + i * decay_stride
+    decayed += program * (3 * CHUNK * WIDTH) + i * WIDTH
+    rate = tl.exp(tl.load(A_log + head).to(tl.float32))
+
+    q_scale = _inverse_norm(q, valid, WIDTH) * WIDTH**-0.5
+    k_scale = _inverse_norm(k, valid, WIDTH)
+    tl.store(scales + program * (2 * CHUNK) + token, q_scale)
+    tl.store(scales + program * (2 * CHUNK) + CHUNK + token, k_scale)
+    if mixers is not None:
+        together = same_document(positions, start, length)
+        # Leaving out other documents' g keeps even the rounding independent of them.
+        within_tile = only(together, load_stretch(stretches, WITHIN_TILE))
+        qk = tl.zeros([CHUNK, CHUNK], tl.float32)
+        kk = tl.zeros([CHUNK, CHUNK], tl.float32)
+
+    for first in tl.range(0, WIDTH, BLOCK, num_stages=STAGES):
+        channel = first + tl.arange(0, BLOCK)
+        queries = tl.load(q + channel[None, :], valid, 0.0)
+        keys = tl.load(k + channel[None, :], valid, 0.0)
+        z = tl.load(decay_logits + channel[None, :], valid, 0.0).to(tl.float32)
+        z += tl.load(dt_bias + head * WIDTH + channel).to(tl.float32)[None, :]
+        log2_decay = tl.where(valid, sigmoid(rate * z) * (lower_bound * LOG2_E), 0.0)
+        remains = tl.where(readers == length, tl.exp2(tl.sum(log2_decay, 0)), 0.0)
+        tl.store(carried + program * WIDTH + channel, remains)
+        g = log2_decay.to(fine_dtype)
+
+        from_start = tl.exp2(tl.dot(load_stretch(stretches, FROM_START), g))
+        tl.store(decayed + channel[None, :], queries * (from_start * only(token < readers, q_scale)[:, None]))
+        tl.store(
+            decayed + CHUNK * WIDTH + channel[None, :], keys * (from_start * only(token < readers, -k_scale)[:, None])
+        )
+        to_end = tl.exp2(tl.dot(load_stretch(stretches, TO_END), g))
+        to_end *= only(token >= first_writer, k_scale)[:, None]
+        tl.store(decayed + 2 * CHUNK * WIDTH + channel[None, :], keys * to_end)
+
+        if mixers is not None:
+            exponent = tl.dot(within_tile, g)
+            factor = tl.exp2(exponent).to(dtype)
+            columns = tl.trans(keys * tl.exp2(-exponent).to(dtype))
+            qk = tl.where(at_level(WITHIN_TILE), tl.dot(queries * factor, columns, qk), qk)
+            kk = tl.where(at_level(WITHIN_TILE), tl.dot(keys * factor, columns, kk), kk)
+            for level in tl.static_range(ACROSS_TILES, ACROSS_HALVES + 1):
+                factor = tl.exp2(tl.dot(load_stretch(stretches, level), g)).to(dtype)
+                scaled_keys = keys * factor
+                qk = tl.where(at_level(level), tl.dot(queries * factor, tl.trans(scaled_keys), qk), qk)
+                kk = tl.where(at_level(level), tl.dot(scaled_keys, tl.trans(scaled_keys), kk), kk)
+
+    if mixers is not None:
+        mixers += program * (2 * CHUNK * CHUNK) + i * CHUNK + j
+        tl.store(mixers, tl.where(together & (j <= i), qk * q_scale[:, None] * k_scale[None, :], 0.0))
+        beta = tl.load(beta_logits + (start + token) * HEADS + head, token < length, float("-inf"))
+        beta = sigmoid(beta.to(tl.float32))
+        lower = tl.where(together & (j < i), kk * (beta * k_scale)[:, None] * k_scale[None, :], 0.0)
+        tl.store(mixers + CHUNK * CHUNK, _invert(lower, fine_dtype) * beta[None, :])

@@ -1,0 +1,168 @@
+"""KDA's sequential part: the state carried through a segment's chunks, and its gradient carried back.
+
+With Q, K and E the three `decayed` tensors of `prepare`, d its `carried`, and P and T its `mixers`, a chunk does
+
+    U = T (V + K S)          O = Q S + P U          S ← d S + Eᵀ U
+    dV = Tᵀ (Pᵀ dO + E dS)                          dS ← d dS + Qᵀ dO + Kᵀ dV
+
+One program per segment, head and block of value channels. It holds the state transposed, [value, key], in float32
+registers. Each product then has the previous one's result on its left and a prefetched tile on its right, so nothing
+on the critical path passes through shared memory.
+
+A segment acts on the state as an affine map, S ← M S + Z. For a split span, a first launch with SUMMARISE finds each
+segment's map by starting from zero (Z) and from the identity with V = 0 (M); in the second, each program composes the
+maps before its own to find where it starts. The gradient does the same from the other end, with Mᵀ.
+"""
+
+import triton
+import triton.language as tl
+
+from k3lab.ops.kda.tiles import CHUNK, load_tile
+
+
+@triton.jit
+def _load_segment(segments: tl.tensor, segment: tl.tensor) -> tuple[tl.tensor, ...]:
+    """A row of `Plan.segments`."""
+    row = segments + segment * 7
+    first_chunk, start, span = tl.load(row).to(tl.int64), tl.load(row + 2).to(tl.int64), tl.load(row + 4).to(tl.int64)
+    return first_chunk, tl.load(row + 1), start, tl.load(row + 3), span, tl.load(row + 5), tl.load(row + 6)
+
+
+@triton.jit
+def state_scan_kernel(
+    decayed: tl.tensor,
+    carried: tl.tensor,
+    mixers: tl.tensor,
+    v: tl.tensor,
+    segments: tl.tensor,
+    transitions: tl.tensor,
+    offsets: tl.tensor,
+    initial_state: tl.tensor | None,
+    final_state: tl.tensor | None,
+    out: tl.tensor | None,
+    states: tl.tensor | None,
+    updates: tl.tensor | None,
+    v_stride: int,
+    HEADS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    STAGES: tl.constexpr,
+    SUMMARISE: tl.constexpr,
+) -> None:
+    """Writes `out` in the forward pass, and each chunk's incoming S and its U (`states`, `updates`) in the backward."""
+    dtype: tl.constexpr = v.dtype.element_ty
+    SQUARE: tl.constexpr = WIDTH * WIDTH
+    BLOCKS: tl.constexpr = (2 if SUMMARISE else 1) * WIDTH // BLOCK
+    from_identity = tl.program_id(0) % BLOCKS >= WIDTH // BLOCK
+    head = tl.program_id(0) // BLOCKS % HEADS
+    segment = (tl.program_id(0) // (BLOCKS * HEADS)).to(tl.int64)
+    first_chunk, chunks, start, length, span, earlier, later = _load_segment(segments, segment)
+    token, key = tl.arange(0, CHUNK)[None, :], tl.arange(0, WIDTH)[None, :]
+    value = tl.program_id(0) % (WIDTH // BLOCK) * BLOCK + tl.arange(0, BLOCK)[:, None]
+    in_state = value * WIDTH + key
+    in_given_state = (span * HEADS + head) * SQUARE + key * WIDTH + value
+
+    state = tl.zeros([BLOCK, WIDTH], tl.float32)
+    if SUMMARISE:
+        state = tl.where(from_identity & (value == key), 1.0, state)
+        length = tl.where(from_identity, 0, length)
+    else:
+        if initial_state is not None:
+            state = tl.load(initial_state + in_given_state)
+        for back in tl.range(earlier, num_stages=1):
+            index = (segment - earlier + back) * HEADS + head
+            offset = tl.load(offsets + index * SQUARE + in_state)
+            state = tl.dot(state.to(dtype), load_tile(transitions, index, WIDTH, WIDTH), offset)
+
+    for step in tl.range(chunks, num_stages=STAGES):
+        index = (first_chunk + step) * HEADS + head
+        first_token = start + step * CHUNK
+        valid = token < length - step * CHUNK
+        rounded = state.to(dtype)
+        if states is not None:
+            tl.store(states + index * SQUARE + in_state, rounded)
+        values = tl.load(v + first_token * v_stride + head * WIDTH + (token * v_stride + value), valid, 0.0)
+        solve = tl.trans(load_tile(mixers, 2 * index + 1, CHUNK, CHUNK))
+        erased = tl.dot(rounded, tl.trans(load_tile(decayed, 3 * index + 1, CHUNK, WIDTH))).to(dtype)
+        # Two products in place of a sum, because only the operands of products are prefetched.
+        update = tl.dot(erased, solve, tl.dot(values, solve)).to(dtype)
+        if updates is not None:
+            tl.store(updates + index * (CHUNK * WIDTH) + (value * CHUNK + token), update)
+        if out is not None:
+            read = tl.dot(rounded, tl.trans(load_tile(decayed, 3 * index, CHUNK, WIDTH)))
+            read = tl.dot(update, tl.trans(load_tile(mixers, 2 * index, CHUNK, CHUNK)), read)
+            tl.store(out + (first_token * HEADS + head) * WIDTH + (token * HEADS * WIDTH + value), read, valid)
+        state *= tl.load(carried + index * WIDTH + key)
+        state = tl.dot(update, load_tile(decayed, 3 * index + 2, CHUNK, WIDTH), state)
+
+    if SUMMARISE:
+        in_summary = (segment * HEADS + head) * SQUARE + in_state
+        tl.store(offsets + in_summary, state, not from_identity)
+        tl.store(transitions + in_summary, state, from_identity)
+    elif final_state is not None:
+        tl.store(final_state + in_given_state, state, later == 0)
+
+
+@triton.jit
+def gradient_scan_kernel(
+    decayed: tl.tensor,
+    carried: tl.tensor,
+    mixers: tl.tensor,
+    d_out: tl.tensor,
+    segments: tl.tensor,
+    transitions: tl.tensor,
+    d_offsets: tl.tensor,
+    d_final_state: tl.tensor | None,
+    d_initial_state: tl.tensor | None,
+    d_states: tl.tensor | None,
+    d_v: tl.tensor | None,
+    HEADS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    STAGES: tl.constexpr,
+    SUMMARISE: tl.constexpr,
+) -> None:
+    """Writes `d_v`, and the gradient of each chunk's outgoing state to `d_states`."""
+    dtype: tl.constexpr = d_out.dtype.element_ty
+    SQUARE: tl.constexpr = WIDTH * WIDTH
+    BLOCKS: tl.constexpr = WIDTH // BLOCK
+    head = tl.program_id(0) // BLOCKS % HEADS
+    segment = (tl.program_id(0) // (BLOCKS * HEADS)).to(tl.int64)
+    first_chunk, chunks, start, length, span, earlier, later = _load_segment(segments, segment)
+    token, key = tl.arange(0, CHUNK)[None, :], tl.arange(0, WIDTH)[None, :]
+    value = tl.program_id(0) % BLOCKS * BLOCK + tl.arange(0, BLOCK)[:, None]
+    in_state = value * WIDTH + key
+    in_given_state = (span * HEADS + head) * SQUARE + key * WIDTH + value
+    in_chunk = token * HEADS * WIDTH + value
+
+    d_state = tl.zeros([BLOCK, WIDTH], tl.float32)
+    if not SUMMARISE:
+        if d_final_state is not None:
+            d_state = tl.load(d_final_state + in_given_state)
+        for ahead in tl.range(later, num_stages=1):
+            index = (segment + later - ahead) * HEADS + head
+            offset = tl.load(d_offsets + index * SQUARE + in_state)
+            d_state = tl.dot(d_state.to(dtype), tl.trans(load_tile(transitions, index, WIDTH, WIDTH)), offset)
+
+    for done in tl.range(chunks, num_stages=STAGES):
+        step = chunks - 1 - done
+        index = (first_chunk + step) * HEADS + head
+        first_row = ((start + step * CHUNK) * HEADS + head) * WIDTH
+        valid = token < length - step * CHUNK
+        rounded = d_state.to(dtype)
+        if not SUMMARISE:
+            tl.store(d_states + index * SQUARE + in_state, rounded)
+        d_read = tl.load(d_out + first_row + in_chunk, valid, 0.0)
+        d_update = tl.dot(d_read, load_tile(mixers, 2 * index, CHUNK, CHUNK))
+        d_update = tl.dot(rounded, tl.trans(load_tile(decayed, 3 * index + 2, CHUNK, WIDTH)), d_update)
+        d_error = tl.dot(d_update.to(dtype), load_tile(mixers, 2 * index + 1, CHUNK, CHUNK))
+        if not SUMMARISE:
+            tl.store(d_v + first_row + in_chunk, d_error, valid)
+        d_state *= tl.load(carried + index * WIDTH + key)
+        d_state = tl.dot(d_read, load_tile(decayed, 3 * index, CHUNK, WIDTH), d_state)
+        d_state = tl.dot(d_error.to(dtype), load_tile(decayed, 3 * index + 1, CHUNK, WIDTH), d_state)
+
+    if SUMMARISE:
+        tl.store(d_offsets + (segment * HEADS + head) * SQUARE + in_state, d_state)
+    elif d_initial_state is not None:
+        tl.store(d_initial_state + in_given_state, d_state, earlier == 0)

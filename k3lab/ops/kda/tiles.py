@@ -1,0 +1,74 @@
+"""What KDA's per-chunk kernels share: how the decay between two tokens is split into a factor for each.
+
+The decay from token j to a later token i is exp(g[j+1] + ... + g[i]), per channel. Given a pivot between the two it
+is a factor for i times a factor for j, both at most 1, so that scores become matrix products. A 64-token chunk has
+three levels of pivots: its middle for pairs in different halves, each half's middle for pairs in different 16-token
+tiles, and each tile's middle for pairs within it. Only at that last level may a pair lie on one side of its pivot;
+then one factor exceeds 1, by eight tokens' decay at most.
+
+Every exponent is a sum of g over a stretch of tokens, taken on tensor cores as a product with a matrix of 0 and ±1.
+The same matrix takes the exponent's gradient back to g, so no long running sums are subtracted in either direction.
+"""
+
+from functools import cache
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from k3lab.ops.kda import plan, reference
+
+CHUNK = tl.constexpr(plan.CHUNK)
+TILE = tl.constexpr(16)
+L2_EPS = tl.constexpr(reference.L2_EPS)
+
+# Indices into `stretches`. A level's index is the highest bit in which its pairs' tile numbers differ.
+WITHIN_TILE, ACROSS_TILES, ACROSS_HALVES, FROM_START, TO_END = (tl.constexpr(index) for index in range(5))
+
+
+@cache
+def stretches(device: torch.device, dtype: torch.dtype) -> Tensor:
+    """[5, token, other]: how much of `other`'s g is in `token`'s exponent, for each kind of pivot."""
+    token = torch.arange(plan.CHUNK, device=device)[:, None]
+    middles = [token // group * group + group // 2 for group in (TILE.value, 2 * TILE.value, plan.CHUNK)]
+    within_tile, *rest = ((token >= token.T).int() - (pivot > token.T).int() for pivot in (*middles, 0, plan.CHUNK))
+    return torch.stack([within_tile, *(signed.abs() for signed in rest)]).to(dtype)
+
+
+@triton.jit
+def load_tile(tiles: tl.tensor, index: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
+    within = tl.arange(0, ROWS)[:, None] * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    return tl.load(tiles + index * (ROWS * COLUMNS) + within)
+
+
+@triton.jit
+def load_stretch(stretches: tl.tensor, kind: tl.tensor) -> tl.tensor:
+    return load_tile(stretches, kind, CHUNK, CHUNK)
+
+
+@triton.jit
+def load_chunk(chunks: tl.tensor, chunk: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """A row of `Plan.chunks`."""
+    row = chunks + chunk * 4
+    return tl.load(row).to(tl.int64), tl.load(row + 1), tl.load(row + 2), tl.load(row + 3)
+
+
+@triton.jit
+def same_document(positions: tl.tensor, start: tl.tensor, length: tl.tensor) -> tl.tensor:
+    """[token, token] within a chunk."""
+    token = tl.arange(0, CHUNK)
+    document_start = token - tl.load(positions + start + token, token < length, 0)
+    return document_start[:, None] == document_start[None, :]
+
+
+@triton.jit
+def at_level(level: tl.tensor) -> tl.tensor:
+    """[token, token]: the pairs whose decay is split at this level's pivots."""
+    tile = tl.arange(0, CHUNK) // TILE
+    return (2 * (tile[:, None] ^ tile[None, :]) + 1) >> level == 1
+
+
+@triton.jit
+def only(pairs: tl.tensor, matrix: tl.tensor) -> tl.tensor:
+    return tl.where(pairs, matrix, tl.zeros_like(matrix))
