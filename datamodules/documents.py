@@ -1,7 +1,7 @@
 """A tokenised sample whose pictures are not decoded yet, and how it is cut to fit a row."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -31,6 +31,9 @@ class Document:
 
     def __len__(self) -> int:
         return self.table.shape[1]
+
+    def __reduce__(self) -> tuple[Any, ...]:  # bytes pickle several times faster than a small array
+        return _from_bytes, (self.table.tobytes(), self.items, self.is_prose, self.source, self.name)
 
     @property
     def ids(self) -> np.ndarray:
@@ -72,3 +75,7 @@ class Document:
                 pieces.append(self.piece(start, end))
             start = end - 1
         return pieces
+
+
+def _from_bytes(table: bytes, *others: Any) -> Document:
+    return Document(np.frombuffer(table, np.int32).reshape(3, -1), *others)

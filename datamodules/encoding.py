@@ -12,10 +12,11 @@ from torch import Tensor
 
 from k3lab.datamodules.documents import Document, Item
 from k3lab.datamodules.errors import DataError
+from k3lab.datamodules.headers import upright_size
 from k3lab.datamodules.rendering import Segment, Special, render, render_chat, render_document, render_reply_prefix
 from k3lab.datamodules.samples import EFFORTS, Media, Message, Sample
 from k3lab.datamodules.tokenizer import MEDIA_BEGIN, MEDIA_CONTENT, MEDIA_END, Tokenizer
-from k3lab.vision import Frame, ImageProcessor, image_size, open_image, read_video
+from k3lab.vision import Frame, ImageProcessor, open_image, read_video
 from k3lab.vision.images import ImageSource
 
 NO_VISION = "this model has no vision encoder and cannot take pictures"
@@ -71,7 +72,7 @@ class Encoder:
                 targets.append((start, len(ids), "" if isinstance(value, Special) else value))
 
         table = np.zeros((3, len(ids)), np.int32)
-        table[0] = ids
+        table[0] = np.fromiter(ids, np.int32, len(ids))
         for start, end, text in targets:
             table[1, start:end] = 1
             if text:
@@ -108,8 +109,7 @@ class Encoder:
 
     def _blocks(self, media: Media) -> Iterator[_Block]:
         if not media.is_video:
-            size = image_size(media.data)
-            yield _Block("", image_label(*size), self._vision.grid(*size), 0)
+            yield _picture_block(self._vision, *upright_size(media.data))
             return
         frames, length = self._frames(media), self._vision.temporal_merge_kernel_size
         width, height = frames[0].image.size
@@ -128,6 +128,11 @@ def _block_ids(tokenizer: Tokenizer, block: _Block, tokens: int) -> tuple[int, .
     begin, content, end = (tokenizer.special_ids[token] for token in (MEDIA_BEGIN, MEDIA_CONTENT, MEDIA_END))
     timestamp, label = tokenizer.encode(block.timestamp), tokenizer.encode(block.label)
     return *timestamp, begin, *label, content, *[tokenizer.media_pad_id] * tokens, end
+
+
+@lru_cache(maxsize=1024)
+def _picture_block(processor: ImageProcessor, width: int, height: int) -> _Block:
+    return _Block("", image_label(width, height), processor.grid(width, height), 0)
 
 
 def image_label(width: int, height: int) -> str:

@@ -15,7 +15,7 @@ from typing import Any, BinaryIO, cast
 from urllib.parse import urlparse
 from urllib.request import url2pathname
 
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 from webdataset.gopen import gopen_schemes
 
 from k3lab.datamodules.errors import DataError
@@ -46,7 +46,7 @@ def _expand_braces(pattern: str) -> list[str]:
         return [pattern]
     try:
         names = list(islice(braceexpand(pattern, escape=False), MAX_SHARDS + 1))
-    except UnbalancedBracesError:
+    except ValueError:
         raise DataError(f"the braces in {pattern} do not match") from None
     if len(names) > MAX_SHARDS:
         raise DataError(f"{pattern} names more than {MAX_SHARDS:,} shards")

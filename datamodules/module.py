@@ -120,6 +120,11 @@ class PackedDataModule(LightningDataModule):
             return Tokenizer.from_file(self._tokenizer_file)
         return train_tokenizer(self.config.sources("train"), self._shards("train"), self.vocab_size)
 
+    @cached_property
+    def encoder(self) -> Encoder:
+        """Turns a sample into tokens, as the streams do."""
+        return Encoder(self.tokenizer, self.image_processor, max_video_tokens=self.config.seq_len * 3 // 4)
+
     def data_rank(self) -> tuple[int, int]:
         """This process's number among those that read different data, and how many those are."""
         return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
@@ -167,9 +172,8 @@ class PackedDataModule(LightningDataModule):
         return {name: resolve(source.patterns, split) for name, source in self.config.sources(split).items()}
 
     def _planner(self, split: str) -> Planner:
-        encoder = Encoder(self.tokenizer, self.image_processor, max_video_tokens=self.config.seq_len * 3 // 4)
         sources = self.config.sources(split)
-        return Planner(self.config, sources, self._shards(split), encoder, self.seed, *self.data_rank())
+        return Planner(self.config, sources, self._shards(split), self.encoder, self.seed, *self.data_rank())
 
     @property
     def _pins_memory(self) -> bool:

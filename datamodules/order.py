@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Generator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from random import Random
 from typing import NamedTuple
 
@@ -87,9 +87,11 @@ class Order:
                         readers.rotate(-1)
                 Random(f"{self.seed}/{place.pass_index}/{place.window}/{self.rank}").shuffle(window)
                 del window[len(window) - place.taken :]
-                while window:
-                    yield place, window.pop()
-                    place = replace(place, taken=place.taken + 1)
+                for taken in range(place.taken, place.taken + len(window)):
+                    yield (
+                        Place(place.pass_index, place.window, place.shares_opened, place.open_shares, taken),
+                        window.pop(),
+                    )
                 cursors = [(reader.index, *reader.cursor) for reader in readers]
                 place = Place(place.pass_index, place.window + 1, opened, cursors)
         finally:

@@ -26,6 +26,9 @@ class Media:
     def is_video(self) -> bool:
         return self.extension in VIDEO_EXTENSIONS
 
+    def __reduce__(self) -> tuple[Any, ...]:  # several times faster than a dataclass's own
+        return Media, (self.data, self.extension)
+
 
 Part = str | Media
 
@@ -223,7 +226,7 @@ def _write_message(message: Message, files: dict[str, bytes]) -> dict[str, Any]:
 
 def _expect(value: Any, kind: type, what: str) -> Any:
     if not isinstance(value, kind):
-        expected = {dict: "an object", list: "a list", str: "text"}[kind]
+        expected = {"dict": "an object", "list": "a list", "str": "text"}[kind.__name__]
         raise DataError(f"{what} must be {expected}, got {str(value)[:100]}")
     return value
 
@@ -231,7 +234,7 @@ def _expect(value: Any, kind: type, what: str) -> Any:
 def _decode(files: Mapping[str, bytes], extension: str) -> str:
     data = files[extension]
     try:
-        return data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
+        return data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8").removeprefix("\ufeff")
     except UnicodeDecodeError as error:
         raise DataError(f"its .{extension} is not UTF-8 text (byte {error.start})") from None
 

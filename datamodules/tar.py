@@ -4,11 +4,13 @@ The standard library's `tarfile` is several times slower per member, remembers e
 and takes most cut-off archives for complete ones.
 """
 
+import zlib
 from collections.abc import Iterator
 from typing import BinaryIO, NamedTuple
 
 BLOCK = 512
 _END_MARKER = bytes(BLOCK)
+_ADLER_MODULUS = 65521
 _MAX_EXTENDED_HEADER_BYTES = 1 << 20
 _FILE, _LINK, _PAX, _LONG_NAME, _LONG_LINK = b"0\x007", b"12", b"x", b"L", b"K"
 
@@ -32,7 +34,8 @@ class TarWalker:
 
     def __iter__(self) -> Iterator[Member]:
         """Files and links. Call `read(member.size)` for a member's content before asking for the next."""
-        start, extended = self._offset, {}
+        start = self._offset
+        extended: dict[bytes, bytes] = {}
         while (header := self._next_header()) is not None:
             kind, size = header[156:157], self._checked_size(header)
             if kind in (_PAX, _LONG_NAME, _LONG_LINK):
@@ -64,15 +67,16 @@ class TarWalker:
         return header
 
     def _skip_to(self, offset: int) -> None:
-        if self._stream.seekable():
+        if offset - self._offset >= BLOCK and self._stream.seekable():
             self._offset = self._stream.seek(offset)
         while self._offset < offset:
             self.read(min(offset - self._offset, 1 << 20))
 
     def _checked_size(self, header: bytes) -> int:
         try:
-            # The checksum is taken with its own eight bytes as spaces.
-            if _number(header[148:156]) == sum(header) - sum(header[148:156]) + 8 * ord(" "):
+            # The checksum adds up the header with its own eight bytes as spaces. Adler-32's low half is that sum.
+            total = zlib.adler32(header[:148] + b" " * 8 + header[156:], 0) & 0xFFFF
+            if _number(header[148:156]) % _ADLER_MODULUS == total:
                 return _number(header[124:136])
         except ValueError:
             pass

@@ -9,11 +9,12 @@ from k3lab.datamodules.bpe import count_words
 from k3lab.datamodules.config import Source
 from k3lab.datamodules.encoding import image_label
 from k3lab.datamodules.errors import DataError
+from k3lab.datamodules.headers import upright_size
 from k3lab.datamodules.order import Order, Place
 from k3lab.datamodules.rendering import render
 from k3lab.datamodules.samples import Media, Sample
 from k3lab.datamodules.tokenizer import Tokenizer
-from k3lab.vision import ImageError, image_size
+from k3lab.vision import ImageError
 
 MAX_SAMPLES = 50_000
 MAX_CHARACTERS = 20_000_000
@@ -39,7 +40,7 @@ def _texts(source: Source, shards: list[str]) -> Iterator[str]:
             with suppress(DataError, ImageError):  # the training stream counts and names bad samples
                 for value, _ in render(Sample.from_record(record, source.text)):
                     if isinstance(value, Media) and not value.is_video:
-                        value = image_label(*image_size(value.data))
+                        value = image_label(*upright_size(value.data))
                     if isinstance(value, str):
                         yield (text := value[:_MAX_CHARACTERS_PER_TEXT])
                         characters += len(text)

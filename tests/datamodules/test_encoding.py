@@ -4,12 +4,14 @@ import json
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 from k3lab.datamodules import DataError, encode_prompt
 from k3lab.datamodules.encoding import Encoder
+from k3lab.datamodules.headers import upright_size
 from k3lab.datamodules.samples import Media, Message, Sample, ToolCall
 from k3lab.datamodules.shards import Record
-from k3lab.vision import ImageProcessor
+from k3lab.vision import ImageError, ImageProcessor, open_image
 from tests.datamodules.streams import BYTES, picture
 
 PROCESSOR = ImageProcessor()
@@ -157,3 +159,25 @@ def test_a_caption_is_found_where_the_source_says_and_lists_take_turns():
 def test_a_bad_sample_gives_its_reason(files, cause):
     with pytest.raises(DataError, match=cause):
         ENCODER.encode(read(files))
+
+
+@pytest.mark.parametrize("kind", ["jpeg", "png", "webp"])
+@pytest.mark.parametrize("orientation", [None, 1, 6])
+def test_a_picture_is_measured_as_it_decodes(kind, orientation):
+    exif, file = Image.Exif(), io.BytesIO()
+    exif[0x0112] = orientation
+    Image.new("RGB", (300, 20)).save(file, kind, progressive=True, **({"exif": exif} if orientation else {}))
+    assert (
+        upright_size(file.getvalue())
+        == open_image(file.getvalue()).size
+        == ((20, 300) if orientation == 6 else (300, 20))
+    )
+    with pytest.raises(ImageError):
+        upright_size(file.getvalue()[:20])
+
+
+def test_other_programs_pictures_are_measured_upright(real_data):
+    answers = json.loads((real_data / "foreign" / "answers.json").read_text())
+    sizes = {name: tuple(answer["upright_size"]) for name, answer in answers.items() if "upright_size" in answer}
+    assert len(sizes) == 28
+    assert {name: upright_size((real_data / "foreign" / name).read_bytes()) for name in sizes} == sizes
