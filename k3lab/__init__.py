@@ -7,16 +7,18 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from k3lab.config.recipe import load_recipe
     from k3lab.pretrained import export, load
 
-__all__ = ["export", "load"]
+__all__ = ["export", "load", "load_recipe"]
 
+_HOMES = {"export": "pretrained", "load": "pretrained", "load_recipe": "config.recipe"}
 _SUBPACKAGES = ("callbacks", "datamodules", "inference", "model", "modules", "ops", "optim", "vision")
 
 
 def __getattr__(name: str) -> Any:
     if name in _SUBPACKAGES:
         return importlib.import_module(f"k3lab.{name}")
-    if name in __all__:
-        return getattr(importlib.import_module("k3lab.pretrained"), name)
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"k3lab.{_HOMES[name]}"), name)
     raise AttributeError(f"module 'k3lab' has no attribute {name!r}")

@@ -15,12 +15,6 @@ def k3_module(module: LightningModule) -> TextModule:
     return module
 
 
-def is_logged(trainer: Trainer, step: int) -> bool:
-    """Whether the loggers record this optimizer step, counted from 1."""
-    every = trainer.log_every_n_steps  # type: ignore[attr-defined]
-    return step == trainer.max_steps or (every > 0 and step % every == 0)
-
-
 def ends_step(trainer: Trainer, batch_idx: int) -> bool:
     """Whether this micro-batch is the last of its optimizer step."""
     return (batch_idx + 1) % trainer.accumulate_grad_batches == 0 or trainer.is_last_batch

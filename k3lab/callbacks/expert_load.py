@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
-from k3lab.callbacks.common import ends_step, is_logged, k3_module, save_figure
+from k3lab.callbacks.common import ends_step, k3_module, save_figure
 
 
 class ExpertLoad(Callback):
@@ -21,7 +21,7 @@ class ExpertLoad(Callback):
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         module = k3_module(pl_module)
-        due = ends_step(trainer, batch_idx) and is_logged(trainer, trainer.global_step)
+        due = ends_step(trainer, batch_idx) and module.is_logged(trainer.global_step)
         if due and (load := _relative_load(pl_module)) is not None:
             violation = load.amax(-1) - 1
             module.log_reduced(

@@ -9,7 +9,7 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor, nn
 
-from k3lab.callbacks.common import ends_step, is_logged, k3_module
+from k3lab.callbacks.common import ends_step, k3_module
 from k3lab.datamodules import Batch
 
 
@@ -26,7 +26,7 @@ class Health(Callback):
         self._figures: dict[str, Tensor] = {}
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Batch, batch_idx: int) -> None:
-        if ends_step(trainer, batch_idx) and is_logged(trainer, trainer.global_step + 1):
+        if ends_step(trainer, batch_idx) and k3_module(pl_module).is_logged(trainer.global_step + 1):
             for index, sublayer in enumerate(k3_module(pl_module).model.backbone.sublayers):
                 name = f"{index // 2}.{('mixer', 'ffn')[index % 2]}"
                 hook = partial(self._measure, name, batch.token_mask.flatten())

@@ -110,7 +110,10 @@ def _print(captions: list[Caption]) -> None:
     labels = [Text("".join(filter(str.isprintable, c.text)), "red" if c.correct is False else "") for c in captions]
     if console.color_system is None or not console.encoding.startswith("utf"):
         for index, (caption, label) in enumerate(zip(captions, labels, strict=True)):
-            console.print(Text.assemble(f"  samples/{index}.png  ", label, f"  (reference: {caption.sample.caption})"))
+            console.print(
+                Text.assemble(f"  samples/{index}.png  ", label, f"  (reference: {caption.sample.caption})"),
+                soft_wrap=True,
+            )
     else:
         cards = [Group(_thumbnail(c.sample.image), label, "") for c, label in zip(captions, labels, strict=True)]
         console.print(Columns(cards, width=THUMBNAIL_SIDE, padding=(0, 1)))

@@ -7,7 +7,7 @@ import torch
 from lightning.fabric.utilities.throughput import get_available_flops
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from k3lab.callbacks.common import ends_step, is_logged, k3_module
+from k3lab.callbacks.common import ends_step, k3_module
 from k3lab.datamodules import Batch
 from k3lab.model.accounting import TrainingFlops
 from k3lab.ops.documents import Documents
@@ -47,7 +47,7 @@ class Throughput(Callback):
         module, step = k3_module(pl_module), trainer.global_step
         self._flops += self._count_flops.of_batch(Documents(batch.document_offsets, module.device), batch.grid_thws)
         report = module.last_step if ends_step(trainer, batch_idx) else None
-        closes_window = report is not None and (is_logged(trainer, step) or step == self._first_step)
+        closes_window = report is not None and (module.is_logged(step) or step == self._first_step)
         if closes_window and module.device.type != "cpu":
             torch.accelerator.synchronize()
         self._last_batch_ended = time.perf_counter()

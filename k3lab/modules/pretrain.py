@@ -43,6 +43,7 @@ class TextModule(LightningModule):
         model.set_activation_checkpointing(activation_checkpointing)
         apply_name_patterns(model, self.optim)
         self.last_step: StepReport | None = None
+        self._unlogged: dict[str, tuple[float, int]] = {}
 
     @property
     def tokenizer(self) -> Tokenizer | None:
@@ -105,6 +106,15 @@ class TextModule(LightningModule):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         image_processor = getattr(self.trainer.datamodule, "image_processor", None)  # type: ignore[attr-defined]
         checkpoint[checkpoints.KEY] = checkpoints.describe_model(self.model.config, self.tokenizer, image_processor)
+        checkpoint["unlogged_losses"] = dict(self._unlogged)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self._unlogged = checkpoint["unlogged_losses"]
+
+    def is_logged(self, step: int) -> bool:
+        """Whether the loggers record this optimizer step, counted from 1."""
+        every = self.trainer.log_every_n_steps  # type: ignore[attr-defined]
+        return step == self.trainer.max_steps or (every > 0 and step % every == 0)
 
     def log_reduced(self, metrics: dict[str, float], prog_bar: bool = False) -> None:
         """Log figures that already cover every rank."""
@@ -154,13 +164,17 @@ class TextModule(LightningModule):
             log.warning(
                 "step %d: %d micro-batches had no target, and added no gradient", step, report.empty_micro_batches
             )
-        if report.loss is not None:
-            self.log_reduced({"train/loss": report.loss}, prog_bar=True)
+        # One step's loss depends much on which sources it drew, so the log has the mean since its last entry.
+        for name, loss in (("train/loss", report.loss), ("train/mtp_loss", report.mtp_loss)):
+            if loss is not None:
+                nats, targets = self._unlogged.get(name, (0.0, 0))
+                self._unlogged[name] = (nats + loss * report.targets, targets + report.targets)
+        if self.is_logged(step):
+            for name, (nats, targets) in self._unlogged.items():
+                self.log_reduced({name: nats / targets}, prog_bar=name == "train/loss")
+            self._unlogged = {}
         # Loggers take "step" as the x axis; Lightning's own count is one behind.
-        metrics = {"step": step, "train/lr": lr, "train/grad_norm": report.grad_norm}
-        if report.mtp_loss is not None:
-            metrics["train/mtp_loss"] = report.mtp_loss
-        self.log_reduced(metrics)
+        self.log_reduced({"step": step, "train/lr": lr, "train/grad_norm": report.grad_norm})
 
     def _adopt_special_tokens(self, tokenizer: Tokenizer) -> None:
         config = self.model.config

@@ -17,7 +17,7 @@ data:
     text:
       shards: ???
   seq_len: 2048
-  batch_size: 16
+  batch_size: 8
   num_workers: 12
   max_image_patches: 256
 
@@ -28,5 +28,5 @@ optim:
   lr: 2.0e-3
 
 trainer:
-  max_steps: 300
+  max_steps: 400
   val_check_interval: 100

@@ -3,8 +3,8 @@ description: A nano K3 learns to name coloured icons, in minutes on a laptop
 extends: [model/nano, data/builtin, optim/muon, trainer/default]
 
 data:
-  seq_len: 256
-  batch_size: 3
+  seq_len: 128
+  batch_size: 6
 
 optim:
   lr: 3.0e-3

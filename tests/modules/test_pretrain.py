@@ -123,6 +123,13 @@ def test_a_step_is_one_update_whatever_the_accumulation():
     assert {group["lr"] for group in trainer.optimizers[0].param_groups} == {0.25}
 
 
+def test_the_logged_loss_is_the_mean_over_all_targets_since_the_last_entry():
+    rows = [row(1), row(2), row(3, targets=2), row(4)]
+    module = toy_module(OptimConfig(lr=1e-12, qk_clip_threshold=None), balancing="none")
+    expected = sum(summed_losses(module.model, batch).sums[0].item() for batch in rows[2:]) / (2 + 27)
+    assert fit(module, rows, log_every_n_steps=2).callback_metrics["train/loss"] == pytest.approx(expected)
+
+
 @pytest.mark.parametrize(("balancing", "moves"), [("quantile", True), ("sign", True), ("none", False)])
 def test_balancing_moves_the_bias_in_training_alone(balancing, moves):
     module = toy_module(balancing=balancing)
