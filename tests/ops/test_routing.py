@@ -88,11 +88,11 @@ def test_counts_match_a_histogram_of_the_unmasked_tokens(kernels, tokens, num_ex
     x, weight, bias = make_router(tokens, num_experts)
     routing = reference.route(x, weight, bias, top_k, True, 1.0)
     mask = torch.arange(tokens, device=DEVICE) % 3 > 0 if masked else None
-    load, histogram = count_routing(routing, bias, mask, 100)
+    load, histogram = count_routing(routing, bias, mask, 101)  # Odd, or a lone expert's margin lies on an edge.
 
     kept = slice(None) if mask is None else mask
     margins = (routing.cutoff[:, None] - routing.scores)[kept].T.double().cpu()
-    expected = [row.histc(100, bias.min().item() - 1, bias.max().item() + 1) for row in margins]
+    expected = [row.histc(101, bias.min().item() - 1, bias.max().item() + 1) for row in margins]
     assert load.dtype == histogram.dtype == torch.int32
     assert load.tolist() == routing.experts[kept].flatten().bincount(minlength=num_experts).tolist()
     assert histogram.tolist() == torch.stack(expected).tolist()

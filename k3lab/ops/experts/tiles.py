@@ -14,12 +14,13 @@ class Tile(NamedTuple):
     BLOCK_K: int
     num_warps: int
     num_stages: int
+    maxnreg: int | None = None
 
     def within(self, rows: int, columns: int, inner: int) -> "Tile":
         """The tile cut down to a product that is smaller than it."""
         sizes = zip(self[:3], (rows, columns, inner), strict=True)
         m, n, k = (min(block, max(16, 1 << (size - 1).bit_length())) for block, size in sizes)
-        return Tile(m, n, k, self.num_warps if m * n >= 128 * 64 else 4, self.num_stages)
+        return Tile(m, n, k, self.num_warps if m * n >= 128 * 64 else 4, self.num_stages, self.maxnreg)
 
 
 class Tiles(NamedTuple):
@@ -31,10 +32,10 @@ class Tiles(NamedTuple):
 
 
 HOPPER = Tiles(
-    hidden=Tile(128, 64, 64, 8, 3),
-    output=Tile(128, 128, 64, 4, 3),
+    hidden=Tile(128, 64, 64, 8, 3, 128),
+    output=Tile(128, 256, 64, 8, 4),
     hidden_backward=Tile(64, 64, 64, 4, 3),
-    input_backward=Tile(128, 128, 64, 4, 3),
+    input_backward=Tile(128, 256, 64, 8, 4),
     matrix_backward=Tile(128, 256, 64, 8, 5),
 )
 # These fit the 99 KiB of shared memory that the smallest supported cards have.
