@@ -84,8 +84,7 @@ def check_shards(
     sources = config.sources("train")
     shards = {name: resolve(source.patterns) for name, source in sources.items()}
     module = PackedDataModule(config, vocab_size=VOCAB_SIZE, image_processor=ImageProcessor())
-    processor = module.image_processor
-    encoder = Encoder(module.tokenizer, processor, max_video_tokens=config.seq_len * 3 // 4)
+    encoder, processor = module.encoder, module.image_processor
     assert processor is not None
     report, rng, with_pictures = CheckReport(sum(map(len, shards.values()))), Random(0), 0
     report.sizes = {name: Distribution() for name in ("tokens", "image_tokens", "width", "height", "bytes")}

@@ -22,6 +22,7 @@ Item = ImageSource | Sequence[ImageSource]  # an image, or the frames of a clip
 
 CONFIG_FILE = "preprocessor_config.json"
 
+_ONE_IMAGE = (str, os.PathLike, bytes, Image.Image)
 _OFFICIAL_NAMES = {
     "mean": "image_mean",
     "std": "image_std",
@@ -72,7 +73,7 @@ class ImageProcessor:
 
     def __call__(self, items: Sequence[Item]) -> tuple[torch.Tensor, torch.Tensor]:
         """`pixel_values` [patches, 3, size, size] and `grid_thws` [items, 3]."""
-        if isinstance(items, str | os.PathLike | bytes | Image.Image):
+        if isinstance(items, _ONE_IMAGE):
             items = [items]
         cut = [self.patchify(item) for item in items]
         none = torch.empty(0, 3, self.patch_size, self.patch_size, dtype=torch.uint8)
@@ -90,7 +91,7 @@ class ImageProcessor:
 
     def patchify(self, item: Item) -> tuple[torch.Tensor, Grid]:
         """uint8 patches [patches, 3, size, size] of an image or a list of frames, and their grid."""
-        frames = [open_image(frame) for frame in (item if isinstance(item, list | tuple) else [item])]
+        frames = [open_image(frame) for frame in ([item] if isinstance(item, _ONE_IMAGE) else item)]
         if not 1 <= len(frames) <= self.temporal_merge_kernel_size:
             raise ImageError(f"a clip has from 1 to {self.temporal_merge_kernel_size} frames, not {len(frames)}")
         if len(sizes := {frame.size for frame in frames}) > 1:
@@ -103,7 +104,7 @@ class ImageProcessor:
         for padded, frame in zip(canvas, frames, strict=True):
             if self.background_stage == "before_resize":
                 frame = self._opaque(frame)
-            padded[:height, :width] = self._opaque(frame.resize((width, height), Image.Resampling.BICUBIC))
+            padded[:height, :width] = np.asarray(self._opaque(frame.resize((width, height), Image.Resampling.BICUBIC)))
         patches = canvas.reshape(count, rows, size, columns, size, 3).transpose(0, 1, 3, 5, 2, 4)
         return torch.from_numpy(np.ascontiguousarray(patches)).view(-1, 3, size, size), grid
 

@@ -12,7 +12,7 @@ from PIL import Image
 from .images import ImageError, check_size
 
 if TYPE_CHECKING:
-    from av.video.stream import VideoStream
+    from av.container import InputContainer
 
 VideoSource = str | os.PathLike[str] | bytes
 
@@ -42,7 +42,7 @@ def read_video(source: VideoSource, fps: float = 8.0, max_frames: int | None = N
             io.BytesIO(source) if isinstance(source, bytes) else Path(source).open("rb") as file,
             av.open(file, "r", options={"format_whitelist": _CONTAINERS}) as container,
         ):
-            for frame in _sample(container.streams.video[0], fps) if container.streams.video else ():
+            for frame in _sample(container, fps):
                 frames.append(frame)
                 if len(frames) * frame.image.width * frame.image.height > MAX_VIDEO_PIXELS:
                     raise ImageError(f"its frames at {fps:g} a second pass the limit of {MAX_VIDEO_PIXELS:,} pixels")
@@ -57,11 +57,14 @@ def read_video(source: VideoSource, fps: float = 8.0, max_frames: int | None = N
     return frames
 
 
-def _sample(stream: "VideoStream", fps: float) -> Iterator[Frame]:
+def _sample(container: "InputContainer", fps: float) -> Iterator[Frame]:
+    if not container.streams.video:
+        return
+    stream = container.streams.video[0]
     if stream.codec_context is None:
         raise ImageError("the video's codec is not supported")
     start, taken, size = None, -1, None
-    for index, frame in enumerate(stream.container.decode(stream)):  # type: ignore[union-attr]
+    for index, frame in enumerate(container.decode(stream)):
         time = index / float(stream.guessed_rate or fps) if frame.pts is None else frame.time
         start = time if start is None else start
         interval = math.floor((time - start) * fps + 1e-6)

@@ -60,10 +60,11 @@ class _Splitter:
         self._delimiter = delimiter
         mark = re.escape(delimiter)
         pad = "" if delimiter == " " else " *"
-        self._cell = re.compile(
-            rf'(?:{pad}"(?P<doubled>(?:[^"]++|"")*+)"{pad}|{pad}"(?P<escaped>(?:[^"\\]++|\\.)*+)"{pad}'
-            rf'|(?P<open>{pad}"(?=(?:[^"]++|"")*+\Z))?(?P<bare>[^{mark}\n]*+))(?P<end>{mark}|\Z)'
-        )
+        opens = rf'{pad}"(?=(?:[^"]++|"")*+\Z)'
+        doubled = rf'{pad}"(?P<doubled>(?:[^"]++|"")*+)"{pad}'  # "a ""b"" c"
+        escaped = rf'(?!{opens}){pad}"(?P<escaped>(?:[^"\\]++|\\.)*+)"{pad}'  # "a \"b\" c"
+        bare = rf"(?P<open>{opens})?(?P<bare>[^{mark}\n]*+)"
+        self._cell = re.compile(rf"(?:{doubled}|{escaped}|{bare})(?P<end>{mark}|\Z)")
 
     def split(self, text: str) -> tuple[list[str], bool]:
         """The cells, and whether a quote is still open. No cells if the text is several lines that are not one row."""

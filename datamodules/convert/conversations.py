@@ -8,6 +8,7 @@ from typing import Any
 
 from k3lab.datamodules.convert.text import check_text
 from k3lab.datamodules.errors import DataError
+from k3lab.datamodules.rendering import render
 from k3lab.datamodules.samples import Media, Part, Sample
 
 Load = Callable[[Any], Media]
@@ -21,8 +22,10 @@ def is_structured(fields: dict[str, Any]) -> bool:
     match _lowered(fields):
         case {"messages": list() | str()} | {"conversations": list() | str()}:
             return True
-        case {"texts": list(), "images": list()} | {"content": [*_, {"type": _}]} | {"content": [{"type": _}, *_]}:
+        case {"texts": list(), "images": list()}:
             return True
+        case {"content": list(parts)}:
+            return any(isinstance(part, dict) for part in parts)
         case {"text": str(text), "images": [_, *_]}:
             return "<image>" in text
     return False
@@ -49,12 +52,16 @@ def _conversation(fields: dict[str, Any], messages: Any, reader: "_ContentReader
         raise DataError("its messages must be a list of objects")
     if not messages:
         raise DataError("the conversation has no messages")
-    turns = []
+    turns: list[dict[str, Any]] = []
     for message in map(_lowered, messages):
-        role = str(message.get("role", message.get("from"))).lower()
+        role = str(message.get("role", message.get("from", ""))).strip().lower()
         content = reader.parts(message.get("content", message.get("value")))
         reasoning = message.get("reasoning_content", message.get("reasoning"))
-        turn = {"role": _SHAREGPT_ROLES.get(role, role), "content": content, "reasoning_content": reasoning}
+        turn: dict[str, Any] = {
+            "role": _SHAREGPT_ROLES.get(role, role),
+            "content": content,
+            "reasoning_content": reasoning,
+        }
         if "function_call" in message:
             turn["tool_calls"] = [message["function_call"]]
         turns.append(message | turn)
@@ -70,7 +77,9 @@ def _conversation(fields: dict[str, Any], messages: Any, reader: "_ContentReader
         check_text(json.dumps(chat, ensure_ascii=False))
     except (TypeError, RecursionError) as error:
         raise DataError(f"the conversation cannot be written as JSON: {error}") from None
-    return Sample.from_chat(chat, files)
+    sample = Sample.from_chat(chat, files)
+    list(render(sample))  # refuses what the chat format cannot express, such as a result without its call
+    return sample
 
 
 def _stored(media: Media, files: dict[str, bytes]) -> dict[str, str]:

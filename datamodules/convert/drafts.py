@@ -4,6 +4,7 @@ import hashlib
 import json
 import math
 import os
+import unicodedata
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -89,12 +90,18 @@ def _texts(value: Any, are_captions: bool) -> list[str]:
         case str() if are_captions and (several := _json_list(value)):
             return _texts(several, are_captions)
         case str():
-            return [check_text(value.strip() if are_captions else value)] if value.strip() else []
+            text = check_text(_as_typed(value) if are_captions else value)
+            return [text] if text.strip() else []
         case list() if not any(isinstance(item, list) for item in value):
             return [text for item in value for text in _texts(item, are_captions)]
         case {"raw": str(text)} | {"caption": str(text)} | {"text": str(text)}:
             return _texts(text, are_captions)
     raise DataError(f"its text must be a string or a list of strings, got {str(value)[:60]!r}")
+
+
+def _as_typed(caption: str) -> str:
+    """Undo what saving and pasting do unseen. Documents are left alone: in code or verse it may be meant."""
+    return unicodedata.normalize("NFC", caption).replace("\xa0", " ").replace("\0", "").strip()
 
 
 def _json_list(cell: str) -> list[str] | None:

@@ -128,7 +128,7 @@ class MediaFolder:
 
 
 def fold(name: str) -> str:
-    return unicodedata.normalize("NFC", name).casefold()
+    return unicodedata.normalize("NFKC", name).casefold()
 
 
 def read_media(path: Path) -> bytes:

@@ -84,10 +84,10 @@ class SourceFile:
             return None
         if usual and known.issuperset(row.fields) and any(name in row.fields for name in usual.texts):
             return usual
+        expected = usual.texts if usual else ("messages",)
+        if not any(name in expected or _is_text_name(name) for name in row.fields):
+            raise DataError(f"it has no {expected[0]!r}, only {list(row.fields)[:10]}")
         own = self._columns([row.fields])
-        if not any(map(_is_text_name, own.texts)) and not self.options.text_column:
-            expected = "messages" if usual is None else usual.texts[0]
-            raise DataError(f"it has no {expected!r}, only {', '.join(map(repr, list(row.fields)[:10]))}")
         # Text under the captions' name is a caption that lacks its picture, and no document.
         return usual if usual and own.media is None and own.texts == usual.texts else own
 

@@ -64,13 +64,13 @@ class Spool:
         return True
 
     def hold_out(self, wanted: float) -> None:
-        """Take whole families, as near to `wanted` samples as they allow. Neither side is left empty by rounding."""
+        """Take whole families, up to `wanted` samples or a little more. Neither side is left empty by rounding."""
         sizes = f"SELECT family, count(*) AS size FROM {_WITH_FAMILY} GROUP BY family"
         taken = 0
         for family, size in self._db.execute(f"{sizes} ORDER BY family"):
             if taken >= wanted:
                 break
-            if taken + size / 2 <= wanted and (taken + size < self.samples or wanted == self.samples):
+            if taken + size <= 1.1 * wanted + 0.5 and (taken + size < self.samples or wanted == self.samples):
                 self._db.execute("INSERT INTO validation VALUES (?)", (family,))
                 taken += size
         if wanted and not taken:

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import islice
+from itertools import islice, takewhile
 
 from k3lab.datamodules.convert.cells import Line, split_cells
 from k3lab.datamodules.convert.columns import MEDIA_NAMES, plain, text_rank
@@ -51,11 +51,18 @@ class Table:
                 "the separator"
             )
         names = self._names()
-        if header is not None and (above := [line for line in self._head if line.number < header.number]):
-            yield Note(f"{path}: the header is on line {header.number}, under the title {above[0].cells[0][:60]!r}")
+        title = list(takewhile(self._is_title, self._head))
+        if title:
+            yield Note(f"{path}: the table starts after line {title[-1].number}, under {title[0].cells[0][:60]!r}")
+        before = header.number if header else title[-1].number if title else self._first_line - 1
         for line in split_cells(self.file.lines(), self.delimiter):
-            if line.number >= (header.number + 1 if header else self._first_line):
+            if line.number > before:
                 yield self._row(line, names)
+
+    def _is_title(self, line: Line) -> bool:
+        if self._header is not None:
+            return line.number < self._header.number
+        return self.lists_pictures and len(line.cells) == 1 and not looks_like_media(line.cells[0])
 
     def _row(self, line: Line, names: list[str]) -> Row | Skip:
         where, cells = f"{self.file.path} line {line.number}", line.cells

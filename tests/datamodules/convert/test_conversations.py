@@ -1,0 +1,103 @@
+import base64
+
+import pytest
+
+from k3lab.datamodules.samples import Media, Message, ToolCall
+from tests.datamodules.convert.helpers import packed, write_jsonl, write_pictures
+
+
+@pytest.fixture
+def pictures(tmp_path):
+    first, second = write_pictures(tmp_path, "a.jpg", "b.png")
+    return Media(first, "jpg"), Media(second, "png")
+
+
+def only_sample(tmp_path, row):
+    (sample,) = packed(write_jsonl(tmp_path / "rows.jsonl", [row])).samples
+    return sample
+
+
+def chat(*content, **fields):
+    return {"messages": [{"role": "user", "content": list(content)}, {"role": "assistant", "content": "Yes"}], **fields}
+
+
+def test_an_openai_conversation_keeps_its_pictures_reasoning_and_tool_calls(tmp_path, pictures):
+    inline = "data:image/png;base64," + base64.b64encode(pictures[1].data).decode()
+    tools = [{"type": "function", "function": {"name": "zoom", "parameters": {"type": "object"}}}]
+    call = {"id": "c1", "type": "function", "function": {"name": "zoom", "arguments": '{"factor": 2}'}}
+    messages = [
+        {"role": "developer", "content": "Be brief"},
+        {
+            "role": "user",
+            "content": [{"type": "image_url", "image_url": {"url": "a.jpg"}}, {"type": "text", "text": "What?"}],
+        },
+        {"role": "assistant", "content": None, "reasoning_content": "Too small", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "c1", "content": [{"type": "image_url", "image_url": {"url": inline}}]},
+        {"role": " Assistant", "content": "An <image> tag"},
+    ]
+    sample = only_sample(tmp_path, {"messages": messages, "tools": tools, "reasoning_effort": "low"})
+    assert sample.messages == [
+        Message("system", ["Be brief"], tool_calls=[]),
+        Message("user", [pictures[0], "What?"], tool_calls=[]),
+        Message("assistant", [], "Too small", [ToolCall("zoom", {"factor": 2}, "c1")]),
+        Message("tool", [pictures[1]], None, [], "c1"),
+        Message("assistant", ["An <image> tag"], tool_calls=[]),
+    ]
+    assert (sample.tools, sample.effort) == (tools, "low")
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        chat({"type": "image", "image": "a.jpg"}, "Dog?"),
+        chat({"type": "input_image", "image_url": "a.jpg"}, {"type": "input_text", "text": "Dog?"}),
+        chat({"type": "image"}, "Dog?", images=["a.jpg"]),
+        chat("<image>Dog?", images=["a.jpg"]),
+        chat("Dog?", image="a.jpg"),
+        {
+            "image": "a.jpg",
+            "conversations": [{"from": "human", "value": "<image>Dog?"}, {"from": "gpt", "value": "Yes"}],
+        },
+    ],
+)
+def test_every_way_to_attach_a_picture_gives_the_same_conversation(tmp_path, pictures, row):
+    messages = only_sample(tmp_path, row).messages
+    assert [(m.role, m.content) for m in messages] == [("user", [pictures[0], "Dog?"]), ("assistant", ["Yes"])]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"content": ["One", {"type": "image", "path": "a.jpg"}, "two", {"type": "image", "url": "b.png"}, "three"]},
+        {"texts": ["One", None, "two", None, "three"], "images": [None, "a.jpg", None, "b.png", None]},
+        {"text": "One<image>two<image>three", "images": ["a.jpg", "b.png"]},
+    ],
+)
+def test_interleaved_documents_keep_their_order(tmp_path, pictures, row):
+    assert only_sample(tmp_path, row).parts == ["One", pictures[0], "two", pictures[1], "three"]
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        ({"messages": [{"role": "user", "content": "Hello?"}]}, "no assistant"),
+        ({"messages": [{"role": "robot", "content": "Hello"}]}, "'robot'"),
+        ({"messages": ["Hello"]}, "list of objects"),
+        ({"messages": []}, "no messages"),
+        ({"mesages": []}, "no 'messages'"),
+        ({"messages": [{"role": "tool", "content": "4"}, {"role": "assistant", "content": "4"}]}, "answers no call"),
+        (chat({"type": "input_audio", "input_audio": {}}), "not text, a picture or a video"),
+        (chat({"type": "image_url", "image_url": {"url": "https://example.invalid/a.jpg"}}), "downloads nothing"),
+        (chat({"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}), "not an image"),
+        (chat({"type": "image", "image": "rows.jsonl"}), "not an image"),
+        (chat("<image><image>", images=["a.jpg"]), "more places"),
+        (chat("<image>", images=["a.jpg", "b.png"]), "1 more pictures"),
+        (chat("\ud83d"), "Unicode"),
+        ({"texts": ["One"], "images": []}, "pair up"),
+    ],
+)
+def test_a_bad_conversation_is_skipped_with_the_cause(tmp_path, pictures, row, cause):
+    result = packed(write_jsonl(tmp_path / "rows.jsonl", [chat("Well?"), row]))
+    assert len(result.samples) == 1
+    assert "line 2: " in result.skipped[0]
+    assert cause in result.skipped[0]

@@ -1,0 +1,185 @@
+import codecs
+import csv
+import gzip
+import io
+import json
+import unicodedata
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from k3lab.datamodules import DataError
+from k3lab.datamodules.convert.cells import split_cells
+from tests.datamodules.convert.helpers import packed, write, write_pictures
+
+ROWS = [
+    ("a.jpg", "A dog, running; fast"),
+    ("a.jpg", 'A sign that says "stop"'),
+    ("b 2.v1.PNG", "Café au lait | hot"),
+    ("c.jpg", "Two lines\nof text"),
+]
+
+
+@pytest.fixture
+def folder(tmp_path):
+    write_pictures(tmp_path, "a.jpg", "b 2.v1.PNG", "c.jpg")
+    return tmp_path
+
+
+def table(rows=ROWS, header=("image", "caption"), **dialect):
+    text = io.StringIO()
+    csv.writer(text, **{"lineterminator": "\n", **dialect}).writerows([header, *rows] if header else rows)
+    return text.getvalue()
+
+
+SAVED = {
+    "clean": table(),
+    "semicolons": table(delimiter=";"),
+    "tabs": table(delimiter="\t"),
+    "bars": table(delimiter="|"),
+    "all quoted": table(quoting=csv.QUOTE_ALL),
+    "backslash quotes": table(doublequote=False, escapechar="\\", quoting=csv.QUOTE_ALL),
+    "padded": table(quoting=csv.QUOTE_ALL).replace('","', '" , "'),
+    "sep line": "sep=;\n" + table(delimiter=";"),
+    "byte-order mark": table().encode("utf-8-sig"),
+    "utf-16": table(delimiter="\t").encode("utf-16"),
+    "utf-16 big-endian": codecs.BOM_UTF16_BE + table().encode("utf-16-be"),
+    "utf-16 unmarked": table().encode("utf-16-le"),
+    "utf-32": table().encode("utf-32"),
+    "windows-1252": table().encode("cp1252"),
+    "gzip": gzip.compress(table().encode()),
+    "crlf": table().replace("\n", "\r\n"),
+    "cr": table().replace("\n", "\r"),
+    "no last newline": table().rstrip(),
+    "ctrl-z": table() + "\x1a",
+    "decomposed accents": unicodedata.normalize("NFD", table()),
+    "no-break spaces": table().replace(" ", "\xa0"),
+    "header case": table(header=(" File Name", "CAPTION ")),
+    "other language": table(header=("Bild", "Beschreibung"), delimiter=";"),
+    "no header": table(header=None),
+    "no header, tabs": table(header=None, delimiter="\t"),
+    "title": "My photos, 2024\n\n" + table(),
+    "padded title": "Captions;\n;\n" + table(delimiter=";"),
+    "title, no header": "My photos\n\n" + table(header=None),
+    "blank rows": "\n" + table().replace("\nb", "\n\n,\n  \nb") + ",\n\n",
+    "trailing separators": table([(*row, "") for row in ROWS], ("image", "caption", "")),
+    "swapped": table([row[::-1] for row in ROWS], ("caption", "image")),
+    "swapped, no header": table([row[::-1] for row in ROWS], None, delimiter=";"),
+    "index column": table([(index, *row) for index, row in enumerate(ROWS)], ("", "image", "caption")),
+    "numbered names": table([(f"{name}#{index}", text) for index, (name, text) in enumerate(ROWS)], None),
+    "name case": table([(name.swapcase(), text) for name, text in ROWS]),
+    "no extensions": table([(name.rpartition(".")[0], text) for name, text in ROWS]),
+    "windows paths": table([(f"C:\\Users\\me\\{name}", text) for name, text in ROWS]),
+    "dot paths": table([(f".\\{name}", text) for name, text in ROWS]),
+}
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_a_table_as_people_save_it_gives_the_same_samples(folder, form):
+    result = packed(write(folder / "Captions.v2.CSV", SAVED[form]))
+    assert result.captions == sorted(ROWS)
+    assert result.skipped == []
+
+
+@settings(max_examples=200, database=None, deadline=None, derandomize=True)
+@given(
+    st.lists(st.lists(st.text('ab ,;\t"\n\\', max_size=6).map(lambda x: f"x{x}".strip()), min_size=1), max_size=4),
+    st.sampled_from(",;\t"),
+    st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+)
+def test_cells_are_what_the_standard_writer_wrote(rows, delimiter, quoting):
+    lines = table(rows, None, delimiter=delimiter, quoting=quoting).splitlines(keepends=True)
+    assert [line.cells for line in split_cells(lines, delimiter)] == rows
+
+
+def test_a_stray_quote_swallows_no_rows(folder):
+    rows = [("a.jpg", '"Stop" sign'), ("a.jpg", '"Unclosed'), ("b 2.v1.PNG", "plain"), ("c.jpg", 'A nail of 5"')]
+    assert packed(write(folder / "captions.txt", "".join(f"{a}\t{b}\n" for a, b in rows))).captions == sorted(rows)
+
+
+@pytest.mark.parametrize("header", ["image,caption\n", ""])
+def test_unquoted_commas_stay_in_a_last_caption(folder, header):
+    result = packed(write(folder / "c.csv", header + "a.jpg,A dog, a cat,and a hen\nc.jpg,A cow\n"))
+    assert result.captions == [("a.jpg", "A dog, a cat,and a hen"), ("c.jpg", "A cow")]
+
+
+def test_each_bad_row_is_named_with_its_line_and_reason(folder):
+    write(folder / "cut.jpg", (folder / "a.jpg").read_bytes()[:-20])
+    lines = [
+        "image,caption,id",
+        "a.jpg,Fine é è,1",
+        "gone.jpg,Missing,2",
+        "cut.jpg,Truncated,3",
+        "c.jpg,,4",
+        ",No picture,5",
+        "c.jpg,Too, many,6",
+        "image,caption,id",
+        "https://example.invalid/a.jpg,Remote,7",
+        "c.jpg,Stray \udcff byte,8",
+        'c.jpg,"Cut off',
+    ]
+    result = packed(write(folder / "c.csv", "\n".join(lines).encode(errors="surrogateescape")))
+    assert result.captions == [("a.jpg", "Fine é è")]
+    causes = ["missing", "truncated", "empty", "no picture", "4 cells", "header", "URL", "Unicode", "never closed"]
+    for number, (skip, cause) in enumerate(zip(result.skipped, causes, strict=True), 3):
+        assert f"c.csv line {number}: " in skip
+        assert cause in skip
+
+
+def test_numbered_columns_and_lists_give_a_sample_per_caption(folder):
+    rows = [("a.jpg", "One", "Two"), ("c.jpg", json.dumps(["Three", "Four"]), "")]
+    result = packed(write(folder / "c.csv", table(rows, ("image", "caption_1", "caption_2"))))
+    assert result.captions == [("a.jpg", "One"), ("a.jpg", "Two"), ("c.jpg", "Four"), ("c.jpg", "Three")]
+
+
+@pytest.mark.parametrize(
+    ("content", "flag", "option", "expected"),
+    [
+        ("image,english,french\na.jpg,A dog,Un chien\n", "--text-column", {"text_column": "French"}, "Un chien"),
+        ("a.jpg,A dog,Un chien\n", "--text-column", {"text_column": "3"}, "Un chien"),
+        ("before,after,caption\nc.jpg,a.jpg,A dog\n", "--image-column", {"image_column": "after"}, "A dog"),
+        ("a.jpg:A dog\n", "--delimiter", {"delimiter": ":"}, "A dog"),
+        ("a.jpg,Собака\n".encode("cp1251"), "--encoding", {"encoding": "cp1251"}, "Собака"),
+        ("a.jpg,走る犬です\n".encode("shift_jis"), "--encoding", {"encoding": "shift_jis"}, "走る犬です"),
+    ],
+)
+def test_an_ambiguous_table_names_the_flag_that_settles_it(folder, content, flag, option, expected):
+    path = write(folder / "c.csv", content)
+    with pytest.raises(DataError, match=flag):
+        packed(path)
+    assert packed(path, **option).captions == [("a.jpg", expected)]
+
+
+def test_guesses_are_reported(folder):
+    content = "Holiday\nimage,caption,title\na.jpg,Un café,Day one\n".encode("cp1252")
+    notes = "\n".join(packed(write(folder / "c.csv", content)).report.notes)
+    assert "read as Windows-1252" in notes
+    assert "under 'Holiday'" in notes
+    assert "pictures from 'image', text from 'caption'" in notes
+
+
+def test_a_table_without_pictures_is_a_text_corpus(tmp_path):
+    rows = [("https://example.invalid/1", "One,\n\nand more"), ("https://example.invalid/2", "Two")]
+    assert packed(write(tmp_path / "c.csv", table(rows, ("url", "text")))).texts == ["One,\n\nand more", "Two"]
+
+
+def test_a_name_that_fits_two_files_is_not_guessed(tmp_path):
+    write_pictures(tmp_path, "cats/1.jpg", "dogs/1.jpg", "dogs/2.jpg")
+    result = packed(write(tmp_path / "c.csv", "1.jpg,An animal\n2.jpg,A dog\n"))
+    assert result.captions == [("2.jpg", "A dog")]
+    assert "could be" in result.skipped[0]
+
+
+@pytest.mark.parametrize("name", ["Flickr8k.token.txt", "flickr8k_captions.csv"])
+def test_flickr_caption_files_give_the_known_answers(real_data, tmp_path, name):
+    path = real_data / "foreign/captions" / name
+    with pytest.raises(DataError, match=r"(?s)is missing from .*--images"):
+        packed(path)
+    tokens = (real_data / "foreign/captions/Flickr8k.token.txt").read_text().splitlines()
+    write_pictures(tmp_path, *{line.partition("#")[0] for line in tokens})
+    result = packed(path, images=tmp_path)
+    assert len(result.captions) == 1000
+    assert len({file for file, _ in result.captions}) == 200
+    assert sum("," in caption for _, caption in result.captions) == 52
+    assert len(result.skipped) == name.endswith(".csv")
