@@ -8,7 +8,7 @@ from k3lab.ops.dispatch import use_kernels
 from k3lab.ops.gated_norm import gated_rms_norm
 from tests.ops.helpers import DEVICE, DTYPE, assert_matches_float64
 
-TOLERANCE = 4e-3 if DTYPE == torch.bfloat16 else 1e-6
+TOLERANCE = 4e-3 if torch.bfloat16 == DTYPE else 1e-6
 EPS = 1e-5
 
 

@@ -12,7 +12,7 @@ from k3lab.ops.kda.reference import activate, recurrence
 from tests.ops.helpers import DEVICE, DTYPE, errors_against_float64, outputs_and_gradients, relative_error
 
 PER_TOKEN = ("q", "k", "v", "decay_logits", "beta_logits")
-TOLERANCE = 1.5e-2 if DTYPE == torch.bfloat16 else 2e-5
+TOLERANCE = 1.5e-2 if torch.bfloat16 == DTYPE else 2e-5
 wide = partial(pytest.param, marks=pytest.mark.slow)
 both_paths = pytest.mark.parametrize("path", ["torch", "triton"])
 

@@ -9,7 +9,7 @@ from k3lab.ops.documents import Documents
 from k3lab.ops.short_conv import short_conv
 from tests.ops.helpers import DEVICE, DTYPE, assert_matches_float64
 
-TOLERANCE = 4e-3 if DTYPE == torch.bfloat16 else 1e-6
+TOLERANCE = 4e-3 if torch.bfloat16 == DTYPE else 1e-6
 
 
 def run(path, lengths, x, weight):

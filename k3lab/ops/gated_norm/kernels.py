@@ -32,10 +32,10 @@ def _load_tile(
     BLOCK: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     """The tile's normalised rows, their scale, their gate, and their offsets and mask in a dense tensor."""
-    row, channel = tile * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK)[None, :]
-    offsets, mask = row.to(tl.int64) * WIDTH + channel, (row < rows) & (channel < WIDTH)
+    row, channel = tile.to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK)[None, :]
+    offsets, mask = row * WIDTH + channel, (row < rows) & (channel < WIDTH)
     x = tl.load(o + offsets, mask, 0.0).to(tl.float32)
-    logits = tl.load(gate_logits + (row // HEADS).to(tl.int64) * gate_stride + row % HEADS * WIDTH + channel, mask, 0.0)
+    logits = tl.load(gate_logits + row // HEADS * gate_stride + row % HEADS * WIDTH + channel, mask, 0.0)
     scale = tl.where(row < rows, tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / WIDTH + eps), 0.0)
     return x * scale, scale, sigmoid(logits.to(tl.float32)), offsets, mask
 

@@ -36,23 +36,23 @@ class Gated(NamedTuple):
 
 def _prepare_tiling(q: Tensor) -> dict[str, int]:
     _, heads, width = q.shape
-    return {"HEADS": heads, "WIDTH": width, "BLOCK": min(width, 32), "STAGES": 1, "num_warps": 4}
+    return {"heads": heads, "WIDTH": width, "BLOCK": min(width, 32), "STAGES": 1, "num_warps": 4}
 
 
 def _scan_tiling(q: Tensor, summarise: bool = False) -> dict[str, int]:
     _, heads, width = q.shape
     block = min(width, 64)
     stages = 3 if width < 128 or card(q.device).shared_memory > 160 * 1024 else 2
-    return {"HEADS": heads, "WIDTH": width, "BLOCK": block, "STAGES": stages, "SUMMARISE": summarise, "num_warps": 4}
+    return {"heads": heads, "WIDTH": width, "BLOCK": block, "STAGES": stages, "SUMMARISE": summarise, "num_warps": 4}
 
 
 def _gradients_tiling(q: Tensor) -> dict[str, int]:
     _, heads, width = q.shape
-    return {"HEADS": heads, "WIDTH": width, "BLOCK": 32, "STAGES": 3, "num_warps": 8 if width == 128 else 4}
+    return {"heads": heads, "WIDTH": width, "BLOCK": 32, "STAGES": 3, "num_warps": 8 if width == 128 else 4}
 
 
 def _programs_per_segment(tiling: dict[str, int]) -> int:
-    return tiling["HEADS"] * tiling["WIDTH"] // tiling["BLOCK"]
+    return tiling["heads"] * tiling["WIDTH"] // tiling["BLOCK"]
 
 
 _summaries_compiled: set[tuple[Any, ...]] = set()
@@ -102,7 +102,7 @@ class _Kda(torch.autograd.Function):
         transitions = v.new_empty(plan.split_segments, heads, width, width)
         offsets = torch.empty_like(transitions, dtype=torch.float32)
         scanned = (decayed, carried, mixers, v, plan.segments, transitions, offsets)
-        if _summarises(plan, "states", v.device, v.dtype, heads, width):
+        if _summarises(plan, "states", v.device, v.dtype, width):
             tiling = _scan_tiling(v, summarise=True)
             grid = (2 * plan.split_segments * _programs_per_segment(tiling),)
             state_scan_kernel[grid](*scanned, None, None, None, None, None, v.stride(0), **tiling)
@@ -137,7 +137,7 @@ class _Kda(torch.autograd.Function):
         )
 
         scanned = (decayed, carried, mixers, d_out, plan.segments, transitions, torch.empty_like(offsets))
-        if _summarises(plan, "gradients", v.device, v.dtype, heads, width):
+        if _summarises(plan, "gradients", v.device, v.dtype, width):
             summary = _scan_tiling(v, summarise=True)
             summary_grid = (plan.split_segments * _programs_per_segment(summary),)
             gradient_scan_kernel[summary_grid](*scanned, None, None, None, None, **summary)

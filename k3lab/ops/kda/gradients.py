@@ -62,7 +62,7 @@ def _load_stretches(stretches: tl.tensor, kind: tl.constexpr, dtype: tl.constexp
     return tl.trans(stretch), stretch.to(dtype)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["heads"])
 def gradients_kernel(
     q: tl.tensor,
     k: tl.tensor,
@@ -89,7 +89,7 @@ def gradients_kernel(
     k_stride: int,
     decay_stride: int,
     lower_bound: float,
-    HEADS: tl.constexpr,
+    heads: int,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     STAGES: tl.constexpr,
@@ -97,11 +97,11 @@ def gradients_kernel(
     """`d_parameters` [chunks, heads, 2, width] takes each channel's share of the gradients of A_log and dt_bias."""
     dtype: tl.constexpr = q.dtype.element_ty
     program = tl.program_id(0).to(tl.int64)
-    head = tl.program_id(0) % HEADS
-    start, length, readers, first_writer = load_chunk(chunks, tl.program_id(0) // HEADS)
+    head = tl.program_id(0) % heads
+    start, length, readers, first_writer = load_chunk(chunks, tl.program_id(0) // heads)
     token, channel = tl.arange(0, CHUNK), tl.arange(0, WIDTH)
     i, j = token[:, None], token[None, :]
-    first_row = (start * HEADS + head) * WIDTH
+    first_row = (start * heads + head) * WIDTH
 
     valid = j < length
     queries = tl.load(q + start * q_stride + head * WIDTH + (j * q_stride + channel[:, None]), valid, 0.0)
@@ -121,7 +121,7 @@ def gradients_kernel(
     for first in tl.range(0, WIDTH, BLOCK, num_stages=STAGES):
         value = first + tl.arange(0, BLOCK)
         in_state = value[None, :] * WIDTH + channel[:, None]
-        in_chunk = i * HEADS * WIDTH + value[None, :]
+        in_chunk = i * heads * WIDTH + value[None, :]
         state = tl.load(states + program * (WIDTH * WIDTH) + in_state)
         d_state = tl.load(d_states + program * (WIDTH * WIDTH) + in_state)
         update = tl.load(updates + program * (WIDTH * CHUNK) + (value[:, None] * CHUNK + j))
@@ -138,7 +138,7 @@ def gradients_kernel(
     d_q, d_k, d_k_to_end = d_q.to(dtype), d_k.to(dtype), d_k_to_end.to(dtype)
 
     # U and dV each hold a factor β, so dβ = dV·U / β², and the sigmoid's slope leaves (1 - β) / β = exp(-logit).
-    in_beta = (start + token) * HEADS + head
+    in_beta = (start + token) * heads + head
     odds_against = tl.exp(tl.minimum(-tl.load(beta_logits + in_beta, token < length, 0.0).to(tl.float32), 80.0))
     tl.store(d_beta_logits + in_beta, tl.sum(only(i == j, d_kk), 1) * odds_against, token < length)
 
@@ -191,7 +191,7 @@ def gradients_kernel(
     d_g = tl.dot(d_exponent, within_tile.to(dtype), d_g)
 
     # Normalising a vector removes the part of its gradient that lies along it.
-    in_chunk = j * HEADS * WIDTH + channel[:, None]
+    in_chunk = j * heads * WIDTH + channel[:, None]
     along_q, along_k = tl.reduce((_mul(d_q, queries).to(tl.float32), _mul(d_k, keys).to(tl.float32)), 0, _add_pairs)
     q_scale, k_scale = (
         tl.load(q_scales, eviction_policy="evict_first"),

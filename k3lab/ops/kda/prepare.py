@@ -52,7 +52,7 @@ def _invert(lower: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     return inverse
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["heads"])
 def prepare_kernel(
     q: tl.tensor,
     k: tl.tensor,
@@ -71,7 +71,7 @@ def prepare_kernel(
     k_stride: int,
     decay_stride: int,
     lower_bound: float,
-    HEADS: tl.constexpr,
+    heads: int,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     STAGES: tl.constexpr,
@@ -79,8 +79,8 @@ def prepare_kernel(
     dtype: tl.constexpr = q.dtype.element_ty
     fine_dtype: tl.constexpr = stretches.dtype.element_ty
     program = tl.program_id(0).to(tl.int64)
-    head = tl.program_id(0) % HEADS
-    start, length, readers, first_writer = load_chunk(chunks, tl.program_id(0) // HEADS)
+    head = tl.program_id(0) % heads
+    start, length, readers, first_writer = load_chunk(chunks, tl.program_id(0) // heads)
     token = tl.arange(0, CHUNK)
     i, j = token[:, None], token[None, :]
     valid = i < length
@@ -136,7 +136,7 @@ def prepare_kernel(
     if mixers is not None:
         mixers += program * (2 * CHUNK * CHUNK) + i * CHUNK + j
         tl.store(mixers, tl.where(together & (j <= i), qk * q_scale[:, None] * k_scale[None, :], 0.0))
-        beta = tl.load(beta_logits + (start + token) * HEADS + head, token < length, float("-inf"))
+        beta = tl.load(beta_logits + (start + token) * heads + head, token < length, float("-inf"))
         beta = sigmoid(beta.to(tl.float32))
         lower = tl.where(together & (j < i), kk * (beta * k_scale)[:, None] * k_scale[None, :], 0.0)
         tl.store(mixers + CHUNK * CHUNK, _invert(lower, fine_dtype) * beta[None, :])

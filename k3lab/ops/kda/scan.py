@@ -28,7 +28,7 @@ def _load_segment(segments: tl.tensor, segment: tl.tensor) -> tuple[tl.tensor, .
     return first_chunk, tl.load(row + 1), start, tl.load(row + 3), span, tl.load(row + 5), tl.load(row + 6)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["heads"])
 def state_scan_kernel(
     decayed: tl.tensor,
     carried: tl.tensor,
@@ -43,7 +43,7 @@ def state_scan_kernel(
     states: tl.tensor | None,
     updates: tl.tensor | None,
     v_stride: int,
-    HEADS: tl.constexpr,
+    heads: int,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     STAGES: tl.constexpr,
@@ -54,13 +54,13 @@ def state_scan_kernel(
     SQUARE: tl.constexpr = WIDTH * WIDTH
     BLOCKS: tl.constexpr = (2 if SUMMARISE else 1) * WIDTH // BLOCK
     from_identity = tl.program_id(0) % BLOCKS >= WIDTH // BLOCK
-    head = tl.program_id(0) // BLOCKS % HEADS
-    segment = (tl.program_id(0) // (BLOCKS * HEADS)).to(tl.int64)
+    head = tl.program_id(0) // BLOCKS % heads
+    segment = (tl.program_id(0) // (BLOCKS * heads)).to(tl.int64)
     first_chunk, chunks, start, length, span, earlier, later = _load_segment(segments, segment)
     token, key = tl.arange(0, CHUNK)[None, :], tl.arange(0, WIDTH)[None, :]
     value = tl.program_id(0) % (WIDTH // BLOCK) * BLOCK + tl.arange(0, BLOCK)[:, None]
     in_state = value * WIDTH + key
-    in_given_state = (span * HEADS + head) * SQUARE + key * WIDTH + value
+    in_given_state = (span * heads + head) * SQUARE + key * WIDTH + value
 
     state = tl.zeros([BLOCK, WIDTH], tl.float32)
     if SUMMARISE:
@@ -70,12 +70,12 @@ def state_scan_kernel(
         if initial_state is not None:
             state = tl.load(initial_state + in_given_state)
         for back in tl.range(earlier, num_stages=1):
-            index = (segment - earlier + back) * HEADS + head
+            index = (segment - earlier + back) * heads + head
             offset = tl.load(offsets + index * SQUARE + in_state)
             state = tl.dot(state.to(dtype), load_tile(transitions, index, WIDTH, WIDTH), offset)
 
     for step in tl.range(chunks, num_stages=STAGES):
-        index = (first_chunk + step) * HEADS + head
+        index = (first_chunk + step) * heads + head
         first_token = start + step * CHUNK
         valid = token < length - step * CHUNK
         rounded = state.to(dtype)
@@ -91,19 +91,19 @@ def state_scan_kernel(
         if out is not None:
             read = tl.dot(rounded, tl.trans(load_tile(decayed, 3 * index, CHUNK, WIDTH)))
             read = tl.dot(update, tl.trans(load_tile(mixers, 2 * index, CHUNK, CHUNK)), read)
-            tl.store(out + (first_token * HEADS + head) * WIDTH + (token * HEADS * WIDTH + value), read, valid)
+            tl.store(out + (first_token * heads + head) * WIDTH + (token * heads * WIDTH + value), read, valid)
         state *= tl.load(carried + index * WIDTH + key)
         state = tl.dot(update, load_tile(decayed, 3 * index + 2, CHUNK, WIDTH), state)
 
     if SUMMARISE:
-        in_summary = (segment * HEADS + head) * SQUARE + in_state
+        in_summary = (segment * heads + head) * SQUARE + in_state
         tl.store(offsets + in_summary, state, not from_identity)
         tl.store(transitions + in_summary, state, from_identity)
     elif final_state is not None:
         tl.store(final_state + in_given_state, state, later == 0)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["heads"])
 def gradient_scan_kernel(
     decayed: tl.tensor,
     carried: tl.tensor,
@@ -116,7 +116,7 @@ def gradient_scan_kernel(
     d_initial_state: tl.tensor | None,
     d_states: tl.tensor | None,
     d_v: tl.tensor | None,
-    HEADS: tl.constexpr,
+    heads: int,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     STAGES: tl.constexpr,
@@ -126,28 +126,28 @@ def gradient_scan_kernel(
     dtype: tl.constexpr = d_out.dtype.element_ty
     SQUARE: tl.constexpr = WIDTH * WIDTH
     BLOCKS: tl.constexpr = WIDTH // BLOCK
-    head = tl.program_id(0) // BLOCKS % HEADS
-    segment = (tl.program_id(0) // (BLOCKS * HEADS)).to(tl.int64)
+    head = tl.program_id(0) // BLOCKS % heads
+    segment = (tl.program_id(0) // (BLOCKS * heads)).to(tl.int64)
     first_chunk, chunks, start, length, span, earlier, later = _load_segment(segments, segment)
     token, key = tl.arange(0, CHUNK)[None, :], tl.arange(0, WIDTH)[None, :]
     value = tl.program_id(0) % BLOCKS * BLOCK + tl.arange(0, BLOCK)[:, None]
     in_state = value * WIDTH + key
-    in_given_state = (span * HEADS + head) * SQUARE + key * WIDTH + value
-    in_chunk = token * HEADS * WIDTH + value
+    in_given_state = (span * heads + head) * SQUARE + key * WIDTH + value
+    in_chunk = token * heads * WIDTH + value
 
     d_state = tl.zeros([BLOCK, WIDTH], tl.float32)
     if not SUMMARISE:
         if d_final_state is not None:
             d_state = tl.load(d_final_state + in_given_state)
         for ahead in tl.range(later, num_stages=1):
-            index = (segment + later - ahead) * HEADS + head
+            index = (segment + later - ahead) * heads + head
             offset = tl.load(d_offsets + index * SQUARE + in_state)
             d_state = tl.dot(d_state.to(dtype), tl.trans(load_tile(transitions, index, WIDTH, WIDTH)), offset)
 
     for done in tl.range(chunks, num_stages=STAGES):
         step = chunks - 1 - done
-        index = (first_chunk + step) * HEADS + head
-        first_row = ((start + step * CHUNK) * HEADS + head) * WIDTH
+        index = (first_chunk + step) * heads + head
+        first_row = ((start + step.to(tl.int64) * CHUNK) * heads + head) * WIDTH
         valid = token < length - step * CHUNK
         rounded = d_state.to(dtype)
         if not SUMMARISE:
@@ -163,6 +163,6 @@ def gradient_scan_kernel(
         d_state = tl.dot(d_error.to(dtype), load_tile(decayed, 3 * index + 1, CHUNK, WIDTH), d_state)
 
     if SUMMARISE:
-        tl.store(d_offsets + (segment * HEADS + head) * SQUARE + in_state, d_state)
+        tl.store(d_offsets + (segment * heads + head) * SQUARE + in_state, d_state)
     elif d_initial_state is not None:
         tl.store(d_initial_state + in_given_state, d_state, earlier == 0)
