@@ -3,6 +3,7 @@
 import argparse
 import difflib
 import importlib
+import io
 import os
 import signal
 import sys
@@ -25,6 +26,8 @@ _MISTAKES = {"UserError", "ImageError", "DataError", "ModelError", "KernelError"
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parse(list(sys.argv[1:] if argv is None else argv))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a character that the console lacks should not end a run
     # `python -m` finds a user's plug-ins in the working folder, and the `k3lab` script should too.
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))

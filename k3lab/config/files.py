@@ -57,7 +57,7 @@ def read_yaml(file: Path) -> dict[str, Any]:
         raise UserError(f"cannot read {file}: {error.strerror}") from error
     if len(content) > MAX_BYTES:
         raise UserError(f"{file} is larger than the limit for a recipe, {MAX_BYTES >> 20} MiB")
-    text = _decode(content)
+    text = _tidy(_decode(content))
     try:
         documents = [tree for tree in _Reader(file, yaml.parse(text, _Loader)).documents() if tree != ""]
     except yaml.MarkedYAMLError as error:
@@ -83,10 +83,18 @@ def _decode(content: bytes) -> str:
     else:
         encoding = "utf-8-sig"
     try:
-        text = content.decode(encoding)
+        return content.decode(encoding)
     except UnicodeDecodeError:
-        text = content.decode("cp1252", errors="replace")
-    return _ODD_SPACES.sub(" ", re.sub("\r+\n?", "\n", text).rstrip("\x1a"))
+        return content.decode("cp1252", errors="replace")
+
+
+def _tidy(text: str) -> str:
+    """Undo what editors and pasting do to a file, keeping its line numbers."""
+    text = _ODD_SPACES.sub(" ", re.sub("\r+\n?", "\n", text).rstrip("\x1a"))
+    text = re.sub(r"(?m)^```\w* *$", "", text)
+    if not re.search(r"(?m)^ +[^\s#]", text):  # among spaces, a tab could stand for any depth
+        text = re.sub(r"(?m)^\t+", lambda tabs: "    " * len(tabs[0]), text)
+    return text
 
 
 def _explain(file: Path, text: str, error: yaml.MarkedYAMLError) -> str:
@@ -94,7 +102,7 @@ def _explain(file: Path, text: str, error: yaml.MarkedYAMLError) -> str:
     line = [*text.split("\n"), ""][number]
     message = f"{file}, line {number + 1}, is not valid YAML ({error.problem}): {line.strip()[:120]}"
     if re.match(r" *\t", line):
-        return f"{message}\nIndent with spaces; YAML does not allow tabs."
+        return f"{message}\nIndent with spaces only; this file mixes them with tabs."
     if re.search(r"[*{%@`]|: .*: ", line):
         return f"{message}\nPut quotes around a value that holds *, braces or a colon."
     return message

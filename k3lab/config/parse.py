@@ -55,12 +55,14 @@ def parse_arguments(cls: type, arguments: Any, key: str, *, objects: bool = Fals
     for name, value in arguments.items():
         if name not in signature.hints and not signature.takes_any(name):
             raise UnknownKeyError(join(key, name), signature.hints)
-        if objects and isinstance(value, dict) and "class_path" in value:
-            parsed[name] = parse(Plugin, value, join(key, name))
-        elif objects and isinstance(value, list) and any(isinstance(v, dict) and "class_path" in v for v in value):
-            parsed[name] = parse(list[Plugin], value, join(key, name))
-        else:
-            parsed[name] = parse(signature.hints.get(name, Any), value, join(key, name))
+        hint = signature.hints.get(name, Any)
+        items = value if isinstance(value, list) else [value]
+        takes_object = objects and any(
+            _origin(kind) not in (Literal, *_SCALARS, *_STRINGS) for kind in alternatives(hint)
+        )
+        if takes_object and any(isinstance(item, dict) and "class_path" in item for item in items):
+            hint = Plugin | list[Plugin]
+        parsed[name] = parse(hint, value, join(key, name))
     return parsed
 
 

@@ -183,5 +183,5 @@ def _default_folder(file: Path, overrides: Sequence[str]) -> str:
     name = "-".join(re.sub(r"[^\w.]+", "-", word).strip("-.") for word in words)
     if settings or not (built_in or origin == f"{name}.yaml"):
         digest = hashlib.sha256(repr((origin, settings)).encode()).hexdigest()[:6]
-        name = f"{name[:60].rstrip('-.')}-{digest}"
+        name = f"{name[:48].rstrip('-.')}-{digest}"
     return f"runs/{name}"

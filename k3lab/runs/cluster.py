@@ -29,7 +29,7 @@ class Cluster:
         if self._started_by_rank_zero:
             threading.Thread(target=_exit_with, args=(int(os.environ[_LAUNCHER]),), daemon=True).start()
 
-        self.defaults = {"devices": 1, "num_nodes": 1}
+        self.defaults: dict[str, Any] = {"devices": 1, "num_nodes": 1}
         if torch.distributed.is_available() and torch.distributed.is_torchelastic_launched():
             on_node = int(os.environ["LOCAL_WORLD_SIZE"])
             self.defaults = {"devices": on_node, "num_nodes": int(os.environ["WORLD_SIZE"]) // on_node}

@@ -1,48 +1,51 @@
-"""`curves.png`: the losses, and a small panel for each other metric."""
+"""`curves.png`: the main metrics at a glance. The rest are in metrics.csv and TensorBoard."""
 
 import math
+from fnmatch import fnmatchcase
 from pathlib import Path
+
+from matplotlib.figure import Figure
 
 from k3lab.runs.metrics import Row, latest
 
-_MAX_PANELS = 12
+# A panel is drawn if any of its patterns was logged.
+_PANELS = {
+    "Loss": ("train/loss", "val/loss", "train/mtp_loss"),
+    "Accuracy": ("*accuracy",),
+    "Bits per byte": ("val/bits_per_byte", "val/*/bits_per_byte"),
+    "Caption loss": ("val/caption_loss*",),
+    "Learning rate": ("train/lr",),
+    "Gradient norm": ("train/grad_norm",),
+    "Expert imbalance": ("experts/max_vio", "experts/max_vio_worst"),
+    "Largest attention logit": ("health/max_attention_logit",),
+    "Tokens per second": ("throughput/tokens_per_s",),
+}
 _COLUMNS = 3
-_COLOURS = {"train": "#2a78d6", "val": "#eb6834"}
+_MARKED_POINTS = 30
 
 
 def draw_curves(rows: list[Row], file: Path, title: str) -> None:
-    from matplotlib.figure import Figure  # half a second that only a drawing should cost
-
-    # train/loss and val/loss share a panel. Validation comes first, and per-layer detail is left to TensorBoard.
-    panels: dict[str, list[str]] = {"loss": []}
-    for name in sorted(latest(rows).keys() - {"step"}, key=lambda name: (_rank(name), name)):
-        split, _, rest = name.partition("/")
-        if not any(character.isdigit() for character in rest) or split in _COLOURS:
-            panels.setdefault(rest if split in _COLOURS else name, []).append(name)
-    shown = list(panels.items())[:_MAX_PANELS]
-
-    columns = min(_COLUMNS, len(shown))
-    height = math.ceil(len(shown) / columns)
-    figure = Figure(figsize=(4.2 * columns, 2.7 * height + 0.4), layout="constrained")
+    logged = list(latest(rows))
+    panels = {
+        heading: names
+        for heading, patterns in _PANELS.items()
+        if (names := [name for pattern in patterns for name in logged if fnmatchcase(name, pattern)])
+    }
+    height = max(1, math.ceil(len(panels) / _COLUMNS))
+    figure = Figure(figsize=(4.2 * _COLUMNS, 2.7 * height + 0.4), layout="constrained")
     figure.suptitle(title, x=0.01, ha="left", fontweight="bold", parse_math=False)
     figure.supxlabel("optimizer step", fontsize=9)
-    for index, (label, names) in enumerate(shown, start=1):
-        axes = figure.add_subplot(height, columns, index)
+    for index, (heading, names) in enumerate(panels.items(), start=1):
+        axes = figure.add_subplot(height, _COLUMNS, index)
         for name in names:
             steps, values = zip(*((row["step"], row[name]) for row in rows if name in row), strict=True)
-            colour = _COLOURS.get(name.partition("/")[0], _COLOURS["train"])
-            axes.plot(steps, values, color=colour, label=name, marker="o" if len(steps) <= 30 else "", markersize=3)
-        axes.set_title(names[0] if len(names) == 1 else label, loc="left", fontsize=10)
+            axes.plot(steps, values, label=name, marker="o" if len(steps) <= _MARKED_POINTS else "", markersize=3)
+        axes.set_title(heading, loc="left", fontsize=10)
         axes.spines[["top", "right"]].set_visible(False)
         axes.tick_params(labelsize=8)
         axes.grid(alpha=0.25)
-        if len(names) > 1:
-            axes.legend(frameon=False, fontsize=8)
+        axes.legend(frameon=False, fontsize=8)
 
     partial = file.with_name(f".{file.name}.partial")
     figure.savefig(partial, format="png", dpi=110)
     partial.replace(file)
-
-
-def _rank(name: str) -> int:
-    return {"val": 0, "train": 1}.get(name.partition("/")[0], 2)

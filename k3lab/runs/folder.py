@@ -30,7 +30,7 @@ class RunFolder:
 
     @property
     def holds_a_run(self) -> bool:
-        return self.recipe.is_file() and self.recipe.read_bytes().startswith(_HEADER.encode())
+        return self.recipe.is_file() and (self._lock.exists() or self.recipe.read_bytes().startswith(_HEADER.encode()))
 
     def write_recipe(self, recipe: Recipe) -> None:
         write_atomically(self.recipe, _HEADER + recipe.to_yaml())
@@ -38,10 +38,17 @@ class RunFolder:
     def has_recipe(self, recipe: Recipe) -> bool:
         return self.recipe.read_bytes() == (_HEADER + recipe.to_yaml()).encode()
 
-    def refuse_other_peoples_files(self) -> None:
+    def check_usable(self) -> None:
         """A folder may hold a job's log already, but nothing that a run would write over."""
         ours = (self.recipe, self.tokenizer, self.checkpoints, self.metrics, self.curves, self.summary)
-        if not self.holds_a_run and (found := [path.name for path in ours if path.exists()]):
+        try:
+            existing = next(path for path in (self.path, *self.path.parents) if path.exists())
+            found = [] if self.holds_a_run else [path.name for path in ours if path.exists()]
+        except OSError as error:
+            raise UserError(f"cannot use {self.path} as run.dir: {error.strerror}") from error
+        if not existing.is_dir():
+            raise UserError(f"cannot use {self.path} as run.dir: {existing} is a file")
+        if found:
             raise UserError(f"{self.path} is not a k3lab run, yet it holds {', '.join(found)}. Choose another run.dir")
 
     @contextmanager

@@ -10,15 +10,19 @@ from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_only
 
 from k3lab.datamodules.files import write_atomically
+from k3lab.errors import UserError
 
 Row = dict[str, float]
 
 
 def read_metrics(file: Path) -> list[Row]:
     """The rows, without their empty cells and without a last line that a kill cut short."""
-    text = file.read_text(encoding="utf-8") if file.exists() else ""
-    rows = csv.DictReader(io.StringIO(text[: text.rfind("\n") + 1]))
-    return [{name: float(cell) for name, cell in row.items() if cell} for row in rows]
+    try:
+        text = file.read_text(encoding="utf-8-sig") if file.exists() else ""
+        rows = csv.DictReader(io.StringIO(text[: text.rfind("\n") + 1]))
+        return [{"step": int(row["step"])} | {name: float(cell) for name, cell in row.items() if cell} for row in rows]
+    except (ValueError, KeyError, TypeError, csv.Error) as error:
+        raise UserError(f"{file} is no longer as the run wrote it ({error}). Move it away to continue") from error
 
 
 def latest(rows: list[Row]) -> Row:

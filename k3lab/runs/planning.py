@@ -1,5 +1,6 @@
 """Rank 0's work before training: check everything, take the folder, and settle the tokenizer."""
 
+import os
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -39,7 +40,7 @@ def make_plan(draft: Draft, device: torch.device, held: ExitStack, *, restart: b
     inherited = inherited_config(draft, restart=restart)
     recipe = draft.resolve(inherited)
     folder = RunFolder(recipe.run.dir)
-    folder.refuse_other_peoples_files()
+    folder.check_usable()
     # Before the lock, which is a file too: a finished run is left exactly as it is.
     history = read_history(folder) if folder.summary.exists() and not restart else None
     if history and history.summary and is_finished(folder, history, recipe):
@@ -48,6 +49,8 @@ def make_plan(draft: Draft, device: torch.device, held: ExitStack, *, restart: b
         say_results(recipe, history.summary)
         return None
 
+    if recipe.run.kernels == "triton" and device.type != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
+        raise UserError(f"run.kernels=triton needs a CUDA GPU or TRITON_INTERPRET=1, and the device is {device.type}")
     check_plugins(recipe)
     refuse_what_cannot_fit(estimate_costs(recipe), device)
     if folder.holds_a_run:
@@ -98,6 +101,7 @@ def _start(recipe: Recipe) -> Plan:
     model = replace(
         recipe.model,
         vocab_size=max(recipe.model.vocab_size, tokenizer.vocab_size),
+        max_position_embeddings=max(recipe.model.max_position_embeddings, recipe.data.seq_len),
         bos_token_id=tokenizer.bos_id,
         eos_token_id=tokenizer.eos_id,
         pad_token_id=tokenizer.pad_id,

@@ -96,7 +96,7 @@ class RunProgress(Callback):
             details = TextColumn("{task.description}", markup=False)
             label = TextColumn("training ", style="bold cyan")
             self._bar = Progress(
-                label, BarColumn(24), MofNCompleteColumn(), details, auto_refresh=False, transient=True
+                label, BarColumn(16), MofNCompleteColumn(), details, auto_refresh=False, transient=True
             )
             self._bar.add_task("", total=trainer.max_steps, completed=self._step)
             self._bar.start()

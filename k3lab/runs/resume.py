@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch import Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 
 from k3lab.checkpoints import KEY, DamagedCheckpointError, checkpoints_in, read_checkpoint
 from k3lab.config.keys import flatten
+from k3lab.config.parse import parse
 from k3lab.config.recipe import load_recipe
 from k3lab.config.schema import Recipe
 from k3lab.errors import UserError
@@ -26,7 +27,18 @@ MAY_CHANGE = (
     *("trainer.log_every_n_steps", "trainer.enable_progress_bar", "trainer.enable_model_summary", "trainer.profiler"),
 )
 _TRAINER_DEFAULTS = {f"trainer.{name}": p.default for name, p in inspect.signature(Trainer).parameters.items()}
+_RECIPE_KEY = "k3lab_recipe"
 _START_OVER = "--restart sets the old run aside and starts over"
+
+
+class KeepRecipe(Callback):
+    """Puts the recipe in every checkpoint."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe = recipe
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        checkpoint[_RECIPE_KEY] = self.recipe.to_dict()
 
 
 @dataclass(frozen=True)
@@ -47,17 +59,19 @@ def read_history(folder: RunFolder) -> History | None:
     summary = read_summary(folder) if folder.holds_a_run else None
     if not files and not summary:
         return None
-    # The plug-ins that watched the run may be gone by now.
-    recipe = load_recipe(folder.recipe, ["callbacks=null", "loggers=null"])
     damaged = {}
     for file in files:
         try:
             content = read_checkpoint(file)
         except DamagedCheckpointError as error:
             damaged[file] = str(error)
-        else:
-            return History(recipe, summary, damaged, file, content["global_step"], content[KEY])
-    return History(recipe, summary, damaged)
+            continue
+        if _RECIPE_KEY not in content:
+            raise UserError(f"{file} was not saved by fit. Start a new run from it with run.init_from; {_START_OVER}")
+        # The checkpoint's copy, since recipe.yaml may have been edited. The plug-ins that watched may be gone by now.
+        recipe = parse(Recipe, content[_RECIPE_KEY] | {"callbacks": {}, "loggers": {}})
+        return History(recipe, summary, damaged, file, content["global_step"], content[KEY])
+    return History(load_recipe(folder.recipe, ["callbacks=null", "loggers=null"]), summary, damaged)
 
 
 def is_finished(folder: RunFolder, history: History, recipe: Recipe) -> bool:

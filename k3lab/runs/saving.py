@@ -13,6 +13,7 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 from k3lab.checkpoints import checkpoints_in
 from k3lab.config.schema import RunConfig
 from k3lab.errors import RunStopped
+from k3lab.modules import NonFiniteLossError
 from k3lab.runs.console import warn
 from k3lab.runs.folder import RunFolder
 from k3lab.runs.signals import StopSignals
@@ -54,7 +55,7 @@ class Checkpointer:
         self.enabled = enabled
         self._saved_at = time.monotonic()
         # On the CPU, so that agreeing never waits for a GPU.
-        self._group = torch.distributed.new_group(backend="gloo") if torch.distributed.is_initialized() else None
+        self._group: Any = torch.distributed.new_group(backend="gloo") if torch.distributed.is_initialized() else None
 
     def after_step(self, trainer: Trainer, *, at_validation: bool, last: bool) -> None:
         step, every, minutes = trainer.global_step, self.run.checkpoint_every, self.run.checkpoint_minutes
@@ -75,6 +76,10 @@ class Checkpointer:
     def _save(self, trainer: Trainer) -> str | None:
         """Returns why it failed, if it did."""
         path = self.folder.checkpoints / f"step-{trainer.global_step:09d}.ckpt"
+        # The loss vouches for the weights before an update, and these are the ones after it.
+        for name, tensor in trainer.lightning_module.state_dict().items():
+            if not tensor.isfinite().all():
+                raise NonFiniteLossError(trainer.global_step, "update", name.removeprefix("model."))
         number = 0
         try:
             trainer.save_checkpoint(path, weights_only=False)

@@ -28,6 +28,7 @@ from k3lab.runs.planning import Plan, make_plan
 from k3lab.runs.plugins import build_loggers, instantiate
 from k3lab.runs.progress import RunProgress
 from k3lab.runs.randomness import SeedEachStep, seed_generators
+from k3lab.runs.resume import KeepRecipe
 from k3lab.runs.saving import AtomicCheckpointIO, Checkpointer, what_survives
 from k3lab.runs.signals import StopSignals
 from k3lab.runs.summary import device_name, say_results, write_summary
@@ -112,7 +113,7 @@ def _build_trainer(plan: Plan, cluster: Cluster, progress: RunProgress, signals:
         max_epochs=-1,
         check_val_every_n_epoch=None,
         val_check_interval=(validate_every or recipe.max_steps) * given.get("accumulate_grad_batches", 1),
-        callbacks=[SeedEachStep(recipe.run.seed), progress, *callbacks],
+        callbacks=[SeedEachStep(recipe.run.seed), KeepRecipe(recipe), progress, *callbacks],
         logger=[metrics, *build_loggers(recipe, plan.step)],
         plugins=plugins,
         enable_progress_bar=has_own_bar,

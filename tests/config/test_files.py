@@ -28,13 +28,15 @@ optim:
         CLEAN.replace("\n", "\r"),
         CLEAN.replace("\n", "  \n\n"),
         CLEAN.replace("  ", "\u00a0\u00a0"),
+        CLEAN.replace("  ", "\t"),
+        f"```yaml\n{CLEAN}```\n",
         f"# A title\n---\n{CLEAN}...\n",
         f"{CLEAN}trainer:\n  # max_steps: 5\n---\n",
         CLEAN.replace("1e-3", '"0.001"').replace("[pretrain/quickstart]", "pretrain/quickstart"),
         CLEAN.replace("run:\n  dir:", "run.dir:"),
         CLEAN.replace("  lr: 1e-3", "  <<: &rates {lr: 1.0E-03}"),
     ],
-    ids=range(14),
+    ids=range(16),
 )
 def test_a_recipe_reads_the_same_however_it_was_saved(write, saved):
     recipe = load_recipe(write("saved.YML", saved))
@@ -57,7 +59,7 @@ DOUBLING = "extends: pretrain/quickstart\nk0: ha\n" + "".join(
         (LAUGHS, "limit of 100,000 values"),
         (DOUBLING, "interpolations expand past the limit"),
         ("a: &a [*a]", "no finished anchor"),
-        ("run:\n\tseed: 1", "line 2.*\n.*tabs"),
+        ("run:\n\tseed: 1\n  dir: a", "line 2.*\n.*tabs"),
         ("data:\n  train: *.tar", "line 2.*\n.*quotes"),
         ("run:\n  seed: 1\n  seed: 2", "line 3: `seed` is given twice"),
         ("run: !!python/name:os.getcwd ''", "no tags"),

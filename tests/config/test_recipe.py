@@ -111,6 +111,7 @@ def test_overrides_are_parsed_by_type_and_survive_saving(quickstart, write, key,
         ("run=5", "run must be a mapping"),
         ("data.seq_len=1", "data.seq_len must be at least 2"),
         ("trainer.max_steps=0", "at least 1"),
+        ("trainer.max_steps={class_path: builtins.int}", "must be a whole number"),
         ("trainer.max_epochs=3", "no epochs"),
         ("trainer.val_check_interval=0.5", "whole number"),
         ("trainer.limit_val_batches=0.5", "number of batches"),
@@ -169,3 +170,11 @@ def test_the_default_folder_follows_the_command(quickstart, write):
     folders += [load_recipe(write(name, "extends: pretrain/quickstart")).run.dir for name in ("x.yaml", "a/x.yaml")]
     assert len(set(folders)) == len(folders)
     assert all(folder.parent == Path("runs") and len(folder.name) < 80 for folder in folders)
+
+
+def test_the_manuals_examples_are_recipes(write):
+    manual = (Path(__file__).parents[2] / "docs" / "recipes.md").read_text()
+    mine, plug_ins = re.findall(r"```yaml\n(.*?)```", manual, re.DOTALL)
+    recipe = load_recipe(write("both.yaml", f"extends: {write('mine.yaml', mine)}\n{plug_ins}"))
+    assert recipe.model.attn_res_num_blocks is None
+    assert ("stop" in recipe.callbacks, "health" in recipe.callbacks, list(recipe.loggers)) == (True, False, ["wandb"])

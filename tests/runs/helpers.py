@@ -211,6 +211,15 @@ class Poison(Callback):
             pl_module.model.backbone.layers[1].mixer.o_proj.weight.data[0] = torch.nan
 
 
+class Overflow(Callback):
+    def __init__(self, step: int):
+        self.step = step
+
+    def on_train_batch_end(self, trainer, pl_module, *args):
+        if trainer.global_step == self.step:
+            pl_module.model.lm_head.weight.data[0] = torch.inf
+
+
 class FillDisk(Callback):
     """From one step to another, the kernel refuses to let a file grow past 20 kB."""
 

@@ -78,6 +78,13 @@ def test_other_settings_are_refused_and_listed(recipe, finished, capsys):
     assert snapshot(finished) == before
 
 
+def test_editing_the_folders_own_recipe_is_a_difference_too(finished, capsys):
+    own = finished / "recipe.yaml"
+    own.write_text(own.read_text().replace("lr: 0.003", "lr: 0.5"))
+    assert fit(own, finished) == 2
+    assert "optim.lr: was 0.003, now 0.5" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("override", "allowed"),
     [

@@ -141,3 +141,13 @@ def test_lightnings_launcher_and_torchrun_continue_each_others_runs(start, recip
     )
     assert resumed.returncode == 0, resumed.stderr
     assert_same_run(folder, tmp_path / "whole")
+
+
+@pytest.mark.slow
+def test_the_other_ranks_do_not_outlive_a_killed_rank_zero(recipe, folder):
+    command = [sys.executable, "-m", "k3lab", *arguments(recipe, folder, "trainer.devices=2", callback("Wait"))]
+    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True) as rank_zero:
+        assert any("waiting" in line for line in rank_zero.stdout)
+        rank_zero.kill()
+        # The pipe closes once rank 1, which shares it and would otherwise sleep for minutes, has gone too.
+        rank_zero.communicate(timeout=60)

@@ -90,6 +90,7 @@ def test_restart_sets_the_old_run_aside(recipe, finished, reference, capsys):
         ("model.vocab_size=100000000000", "weights, gradients and optimizer state take"),
         ("model.vocab_size=100", "vocab_size must be at least"),
         ("optim.freeze=[embed_token.*]", "matches no parameter"),
+        ("run.dir=/dev/null/run", "/dev/null is a file"),
         ("trainer.devices=0", "devices"),
         ("trainer.accelerator=abacus", "abacus"),
         ("callbacks.stop=lightning.pytorch.callbacks.EarlyStopping", "init_args.monitor must be set"),
@@ -118,6 +119,12 @@ def test_a_non_finite_loss_stops_the_run_and_names_the_last_good_checkpoint(reci
     assert steps_saved(folder) == [2, 4]
     assert all(tensor.isfinite().all() for tensor in weights(folder).values())
     assert not (folder / "summary.json").exists()
+
+
+def test_weights_that_an_update_overflowed_are_not_saved(recipe, folder, capsys):
+    assert fit(recipe, folder, callback("Overflow", step=2), "run.checkpoint_every=1") == 1
+    assert "update is not finite at step 2; first affected: lm_head.weight" in capsys.readouterr().err
+    assert steps_saved(folder) == [1]
 
 
 def test_stopping_early_ends_the_run_on_a_whole_step(recipe, folder, capsys):
