@@ -14,6 +14,14 @@ class Skip:
     where: str
     reason: str
 
+    def __str__(self) -> str:
+        return printable(f"{self.where}: {self.reason}")
+
+
+def printable(text: str) -> str:
+    """A file's name may hold bytes that are no text in any encoding."""
+    return text.encode(errors="backslashreplace").decode()
+
 
 class SkipSummary:
     """Counts skips by kind and keeps the first few of each, so that a rare reason is not buried under a common one."""
@@ -35,6 +43,6 @@ class SkipSummary:
 
     def lines(self) -> Iterator[str]:
         for kind, count in self._counts.most_common():
-            yield from (f"{skip.where}: {skip.reason}" for skip in self._examples[kind])
+            yield from map(str, self._examples[kind])
             if count > _EXAMPLES:
                 yield f"... and {count - _EXAMPLES:,} more {'like these' if kind else 'for other reasons'}"

@@ -61,7 +61,11 @@ def find_columns(rows: Sequence[Fields], options: PackOptions, has_pictures: boo
     candidates = [name for name in wordy if _mostly(rows, name, _is_phrase)] or wordy
     if len(candidates) == 1:
         return Columns(media, (candidates[0],))
-    cause = f"the text could be in {_listed(candidates)}" if candidates else f"none of {_listed(names)} holds text"
+    cause = (
+        f"the text could be in {_listed(candidates)}"
+        if candidates
+        else f"none of its columns ({_listed(names)}) holds text"
+    )
     raise DataError(f"{cause}; choose a column with --text-column")
 
 
@@ -113,7 +117,7 @@ def _is_text(value: Any) -> bool:
 
 def _has_words(value: Any) -> bool:
     if isinstance(value, list):
-        return any(map(_has_words, value))
+        return any(_has_words(item) for item in value if isinstance(item, str))
     return isinstance(value, str) and any(map(str.isalpha, value)) and not (looks_like_media(value) or is_url(value))
 
 

@@ -128,7 +128,7 @@ class Folder:
                 continue
             visited.add(real)
             subfolders[:] = sorted(name for name in subfolders if not name.startswith((".", "__MACOSX")))
-            yield Path(folder), sorted(name for name in names if not name.startswith("."))
+            yield Path(folder), sorted(name for name in names if name[0] != "." and not Path(folder, name).is_fifo())
 
 
 def _is_metadata(path: Path) -> bool:

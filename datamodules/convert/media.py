@@ -42,10 +42,10 @@ def looks_like_media(value: Any) -> bool:
             return bool(_NAME.fullmatch(value.strip()) or _INLINE.match(value))
         case bytes(data) | {"bytes": bytes(data)}:
             return len(data) > 64  # and so no checksum
-        case {"path": inner} | {"url": inner}:
+        case {"path": str(inner)} | {"url": str(inner)}:
             return looks_like_media(inner)
         case list():
-            return any(map(looks_like_media, value))
+            return any(looks_like_media(item) for item in value if not isinstance(item, list))
     return False
 
 

@@ -19,7 +19,7 @@ from k3lab.datamodules.convert.spool import Spool
 from k3lab.datamodules.errors import DataError
 from k3lab.datamodules.locations import SUFFIXES
 from k3lab.datamodules.shards import ShardWriter
-from k3lab.datamodules.skipped import Skip, SkipSummary
+from k3lab.datamodules.skipped import Skip, SkipSummary, printable
 from k3lab.datamodules.threads import map_in_order
 
 SKIPPED_FILE = "skipped.jsonl"
@@ -67,7 +67,9 @@ def _read(
         for result in map_in_order(_run, entries, options.workers):
             if isinstance(result, Note):
                 if len(report.notes) <= _MAX_NOTES:
-                    report.notes.append(result.text if len(report.notes) < _MAX_NOTES else "... and more notes")
+                    report.notes.append(
+                        printable(result.text) if len(report.notes) < _MAX_NOTES else "... and more notes"
+                    )
                 continue
             for path in result.named:
                 spool.mark_named(path)

@@ -37,7 +37,7 @@ def read_json(file: TextFile) -> Iterator[Row | Skip]:
     """Either extension is used for either form, so the content decides."""
     head = list(islice((line for line in file.lines(MAX_JSON_CHARACTERS >> 2) if line.strip()), 2))
     first = _parse(head[0]) if len(head) == 2 else None
-    by_name = kind_of(file.path) != "json" and len(head) == 2 and head[0].strip() not in ("[", "{", "[{")
+    by_name = kind_of(file.path) != "json" and len(head) == 2 and not _opens_document(head[0])
     if isinstance(first, dict) or by_name:
         for number, line in enumerate(file.lines(), 1):
             if line.strip():
@@ -48,6 +48,10 @@ def read_json(file: TextFile) -> Iterator[Row | Skip]:
         if isinstance(document, Exception):
             raise DataError(f"{file.path} is not valid JSON: {document}")
         yield from _rows_of_document(file.path, document)
+
+
+def _opens_document(line: str) -> bool:
+    return line.strip() == "{" or (line.lstrip().startswith("[") and not line.rstrip().endswith("]"))
 
 
 def _parse(text: str) -> Any:
@@ -100,11 +104,11 @@ def _read_coco(path: Path, images: list[Any], annotations: list[Any]) -> Iterato
     for number, annotation in enumerate(annotations, 1):
         where = f"{path} annotation {number}"
         image_id = str(annotation.get("image_id")) if isinstance(annotation, dict) else None
-        if image_id in names:
+        if image_id is not None and names.get(image_id):
             uncaptioned.pop(image_id, None)
             yield Row(where, {"image": names[image_id], "caption": annotation.get("caption")})
         else:
-            yield Skip(where, f"its image_id {image_id!r} is not among the file's images")
+            yield Skip(where, f"its image_id {image_id!r} has no file_name among the images")
     yield from (Skip(f"{path} image {image_id}", f"{name!r} has no caption") for image_id, name in uncaptioned.items())
 
 

@@ -33,6 +33,10 @@ class Table:
         heads = {delimiter: list(split_cells(lines, delimiter))[self._first_line - 1 :] for delimiter in delimiters}
         self.delimiter = max(heads, key=lambda delimiter: self._fit(heads[delimiter]))
         self._head = heads[self.delimiter]
+        starts = [words[0] for line in lines if len(words := line.split(maxsplit=1)) == 2]
+        is_spaced = 2 * sum(map(looks_like_media, starts)) > len(starts)  # cat.jpg A cat on a mat
+        if len(heads) > 1 and is_spaced and not any(map(_names_picture, self._head)):
+            self.delimiter, self._head = " ", list(split_cells(lines, " "))
         self._header = self._find_header(self._head)
 
     @property
@@ -71,7 +75,8 @@ class Table:
         if line.unclosed and self.delimiter != "\t":  # most tab-separated files do not quote at all
             return Skip(where, "it opens a quote that is never closed")
         if len(cells) > len(names):
-            ends_in_text = text_rank(names[-1]) is not None or (len(names) == 2 and looks_like_media(cells[0]))
+            reads_on = self.delimiter == " " or (_is_wordy(cells[len(names) - 1]) and _is_wordy(cells[-1]))
+            ends_in_text = text_rank(names[-1]) is not None or (reads_on and (not self._header or len(names) == 2))
             start = line.text.split(self.delimiter, len(names) - 1)
             if self.delimiter == "\t" or not ends_in_text or start[-1].lstrip().startswith('"'):
                 return Skip(
@@ -84,14 +89,20 @@ class Table:
 
     def _names(self) -> list[str]:
         if self._header is None:
-            widths = [len(line.cells) for line in self._head if _names_picture(line)]
-            # Separators inside unquoted captions make some rows look wider than the table is.
-            width = 2 if 2 in widths and self.delimiter != "\t" else max(widths or [_usual_width(self._head)])
-            return [str(number) for number in range(1, width + 1)]
+            return [str(number) for number in range(1, self._width_without_header() + 1)]
         names: list[str] = []
         for number, cell in enumerate(self._header.cells, 1):
             names.append(f"{cell} {number}".strip() if not cell or cell in names else cell)
         return names
+
+    def _width_without_header(self) -> int:
+        rows = [line.cells for line in self._head if _names_picture(line)]
+        if rows and self.delimiter == " ":
+            return 2
+        # Separators inside unquoted captions make some rows look wider than the table is.
+        if self.delimiter != "\t" and (ending_in_text := [cells for cells in rows if _is_wordy(cells[-1])]):
+            return min(map(len, ending_in_text))
+        return max(map(len, rows), default=_usual_width(self._head))
 
     def _fit(self, head: Sequence[Line]) -> tuple[int, int, int]:
         """How well a separator explains the first rows."""
@@ -116,6 +127,10 @@ class Table:
 
 def _names_picture(line: Line) -> bool:
     return _filled(line) > 1 and any(map(looks_like_media, line.cells))
+
+
+def _is_wordy(cell: str) -> bool:
+    return any(map(str.isalpha, cell)) and not looks_like_media(cell)
 
 
 def _filled(line: Line) -> int:

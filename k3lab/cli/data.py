@@ -120,7 +120,7 @@ def _check(args: argparse.Namespace) -> None:
     else:
         _print_report(report, skips, sheet, config.seq_len, config.max_bad_share)
     if not report.samples:
-        cause = f"{skips[0].where}: {skips[0].reason}" if skips else "they are empty"
+        cause = str(skips[0]) if skips else "they are empty"
         hint = "\n--text tries such a place here." if "`text` setting" in cause else ""
         raise DataError(f"these shards hold no sample to train on; {cause}{hint}")
 
@@ -145,7 +145,7 @@ def _print_report(
     from k3lab.runs.console import say, warn
 
     if skips:
-        say("skipping", "\n".join(f"{skip.where}: {skip.reason}" for skip in skips), style="bold yellow")
+        say("skipping", "\n".join(map(str, skips)), style="bold yellow")
     kinds = ", ".join(f"{count:,} {kind}" for kind, count in report.kinds.most_common())
     say("samples", f"{report.samples:,} in {_counted(report.shards, 'shard')}" + (f" ({kinds})" if kinds else ""))
     say("images", f"{report.images:,}" + (f", and {_counted(report.videos, 'video')}" if report.videos else ""))

@@ -2,6 +2,7 @@ import json
 import os
 import shlex
 import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -95,6 +96,16 @@ def test_a_mistake_exits_with_its_cause_and_writes_nothing(capsys, arguments, ca
     assert main(["data", *arguments.split()]) == 2
     assert cause in capsys.readouterr().err
     assert sorted(path.name for path in Path().iterdir()) == ["captions.csv", "photos"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such names")
+def test_names_that_are_not_utf8_are_packed_or_reported(capsys):
+    write(Path("photos/caf\udce9.jpg"), Path("photos/0.jpg").read_bytes())
+    write(Path("photos/caf\udce9.txt"), "A café")
+    write(Path("photos/th\udce9.jpg"), b"")
+    write(Path("photos/th\udce9.pdf"), b"")
+    assert main(["data", "pack", "photos", "out"]) == 0
+    assert "1 sample in 1 shard" in capsys.readouterr().out
 
 
 def test_sigterm_leaves_nothing_behind(monkeypatch):

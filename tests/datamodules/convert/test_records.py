@@ -30,6 +30,7 @@ LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
         ("a.json", json.dumps(ROWS)),
         ("a.jsonl", json.dumps(ROWS, indent=2)),
         ("a.json", json.dumps({"version": 1, "data": ROWS})),
+        ("a.jsonl", json.dumps(ROWS).replace("},", "},\n")),
         ("a.json", json.dumps(TEXTS)),
     ],
     ids=lambda value: value if len(value) < 15 else "",

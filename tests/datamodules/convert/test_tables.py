@@ -104,6 +104,12 @@ def test_unquoted_commas_stay_in_a_last_caption(folder, header):
     assert result.captions == [("a.jpg", "A dog, a cat,and a hen"), ("c.jpg", "A cow")]
 
 
+@pytest.mark.parametrize("form", ["{},0,{}\n", "{} {}\n"])
+def test_a_last_caption_is_whole_after_a_number_or_a_space(folder, form):
+    rows = [("a.jpg", "2 dogs, running"), ("c.jpg", "A cow")]
+    assert packed(write(folder / "c.txt", "".join(form.format(*row) for row in rows))).captions == rows
+
+
 def test_each_bad_row_is_named_with_its_line_and_reason(folder):
     write(folder / "cut.jpg", (folder / "a.jpg").read_bytes()[:-20])
     lines = [
