@@ -2,16 +2,23 @@
 
 import logging
 import pickle
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from itertools import cycle
+from multiprocessing import Pipe, Process
+from multiprocessing.connection import Connection
+from queue import Queue
+from threading import Thread
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from k3lab.datamodules.batch import Batch
 from k3lab.datamodules.collate import collate
+from k3lab.datamodules.config import DataConfig
+from k3lab.datamodules.encoding import Encoder
 from k3lab.datamodules.errors import DataError
 from k3lab.datamodules.planning import ROUND_ROWS, Plan, Planner
 from k3lab.datamodules.signals import Lifeline, stop_signals_blocked
@@ -39,68 +46,89 @@ class Delivery:
 
 
 def deliver(planner: Planner, plans: Plans, pin_memory: bool) -> Generator[Delivery, None, None]:
-    """The batches of `plans()` in order. With workers, one more process plans while they decode."""
-    builder, config = _Builder(planner), planner.config
+    """The batches of `plans()` in order.
+
+    With workers, one more process plans, and deals its plans straight to them in turn. A DataLoader collects
+    from its workers in the same turn, so the order holds and the trainer's process never sees a plan.
+    """
+    config = planner.config
     if config.num_workers == 0:
         with closing(plans()) as planned:
-            yield from map(builder.build, planned)
+            yield from (_build(plan, planner.encoder, config) for plan in planned)
         return
 
     lifeline = Lifeline()
-    # Without a generator of its own, a DataLoader draws a seed from the global one, and resuming would shift that.
-    shared: dict[str, Any] = {
-        "batch_size": None,
-        "collate_fn": _unchanged,
-        "worker_init_fn": lifeline,
-        "generator": torch.Generator(),
-    }
-    ahead = 2 + 2 * ROUND_ROWS // config.batch_size  # plans come in bursts of a round
+    inboxes, outboxes = zip(*(Pipe(duplex=False) for _ in range(config.num_workers)), strict=True)
+    ahead = 2 + ROUND_ROWS // config.batch_size  # plans come in bursts of a round
+    dealer = Process(target=_deal, args=(plans, outboxes, ahead, lifeline), name="k3lab-planner", daemon=True)
+    loader = DataLoader(
+        _Builders(inboxes, planner.encoder, config),
+        batch_size=None,
+        num_workers=config.num_workers,
+        pin_memory=pin_memory,
+        worker_init_fn=lifeline,
+        generator=torch.Generator(),  # or it draws a seed from the global one, which resuming would shift
+    )
+    with stop_signals_blocked():
+        dealer.start()
     try:
+        for outbox in outboxes:
+            outbox.close()  # the planner now holds the only copies, so workers notice if it dies
         with stop_signals_blocked():
-            sealed = iter(DataLoader(_SealedPlans(plans), num_workers=1, prefetch_factor=ahead, **shared))
-            built = iter(
-                DataLoader(builder, sampler=sealed, num_workers=config.num_workers, pin_memory=pin_memory, **shared)
-            )
-        for delivery in built:
+            deliveries = iter(loader)
+        for delivery in deliveries:
             if isinstance(delivery, DataError):
                 raise delivery
             yield delivery
     finally:
-        sealed = built = None  # type: ignore[assignment]  # dropping a DataLoader's iterator stops its workers
+        dealer.kill()
+        dealer.join()
+        deliveries = None  # type: ignore[assignment]  # dropping a DataLoader's iterator stops its workers
         lifeline.cut()
 
 
-def _unchanged(value: Any) -> Any:
-    return value
+def _build(plan: Plan, encoder: Encoder, config: DataConfig) -> Delivery:
+    batch, failures = collate(plan.rows, encoder, config.batch_size, config.seq_len)
+    batch.source = plan.source
+    return Delivery(batch, plan.tallies, plan.reports, failures, plan.position)
 
 
-class _SealedPlans(IterableDataset):
-    """Plans as bytes, which the trainer's process passes on to a worker without unpacking them.
+def _deal(plans: Plans, outboxes: Sequence[Connection], ahead: int, lifeline: Lifeline) -> None:
+    """A DataError travels as a value: raised in a worker, it would arrive with a traceback in its message."""
+    lifeline(0)
+    waiting: Queue[bytes] = Queue(ahead)
 
-    A DataError travels as a value: raised in a worker, it would arrive with a traceback in its message.
-    """
+    def send() -> None:
+        for outbox in cycle(outboxes):
+            outbox.send_bytes(waiting.get())
+            waiting.task_done()
 
-    def __init__(self, plans: Plans) -> None:
-        self._plans = plans
+    Thread(target=send, daemon=True).start()
+    try:
+        for plan in plans():
+            waiting.put(pickle.dumps(plan))
+    except DataError as error:
+        waiting.put(pickle.dumps(error))
+    for _ in outboxes:
+        waiting.put(pickle.dumps(None))
+    waiting.join()
 
-    def __iter__(self) -> Iterator[bytes | DataError]:
+
+class _Builders(IterableDataset):
+    def __init__(self, inboxes: Sequence[Connection], encoder: Encoder, config: DataConfig) -> None:
+        self._inboxes, self._encoder, self._config = inboxes, encoder, config
+
+    def __iter__(self) -> Iterator[Delivery | DataError]:
+        worker = get_worker_info()
+        assert worker is not None
+        while (plan := self._receive(worker.id)) is not None:
+            yield plan if isinstance(plan, DataError) else _build(plan, self._encoder, self._config)
+
+    def _receive(self, worker: int) -> Plan | DataError | None:
         try:
-            yield from map(pickle.dumps, self._plans())
-        except DataError as error:
-            yield error
-
-
-class _Builder(Dataset):
-    def __init__(self, planner: Planner) -> None:
-        self._encoder, self._config = planner.encoder, planner.config
-
-    def build(self, plan: Plan) -> Delivery:
-        batch, failures = collate(plan.rows, self._encoder, self._config.batch_size, self._config.seq_len)
-        batch.source = plan.source
-        return Delivery(batch, plan.tallies, plan.reports, failures, plan.position)
-
-    def __getitem__(self, sealed: bytes | DataError) -> Delivery | DataError:
-        return sealed if isinstance(sealed, DataError) else self.build(pickle.loads(sealed))
+            return self._inboxes[worker].recv()
+        except (EOFError, OSError):
+            raise RuntimeError("the process that plans the batches has died, perhaps for lack of memory") from None
 
 
 class Ledger:

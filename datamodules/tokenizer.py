@@ -23,9 +23,6 @@ SPECIAL_TOKENS = (
     *(MEDIA_BEGIN, MEDIA_CONTENT, MEDIA_END, MEDIA_PAD, PAD),
 )
 MIN_VOCAB_SIZE = 256 + len(SPECIAL_TOKENS)
-_INSIDE_SPECIAL = re.compile(
-    "|".join(f"(?<={re.escape(token[0])})(?={re.escape(token[1:])})" for token in SPECIAL_TOKENS)
-)
 
 
 class Tokenizer:
@@ -42,14 +39,16 @@ class Tokenizer:
         else:
             self._backend.encode_special_tokens = True
         self._encode = partial(self._backend.encode, **options)
-        self._is_byte_level = '"ByteLevel"' in json.dumps(spec.get("decoder"))
+        self._is_byte_level = spec["model"].get("byte_level") or '"ByteLevel"' in json.dumps(spec.get("decoder"))
 
         self.vocab_size: int = max(self._backend.get_vocab().values()) + 1
         self.special_ids: dict[str, int] = {token: self._backend.token_to_id(token) for token in SPECIAL_TOKENS}
         self.bos_id, self.eos_id, self.pad_id = (self.special_ids[token] for token in (BOS, EOS, PAD))
         self.media_pad_id = self.special_ids[MEDIA_PAD]
         self.stop_ids = (self.eos_id, self.special_ids[END_OF_MESSAGE])
-        self._reserved = frozenset(self.special_ids.values())
+        reserved = [entry["content"] for entry in spec["added_tokens"] if entry.get("special")]
+        self._reserved_ids = frozenset(map(self._backend.token_to_id, reserved))
+        self._inside_reserved = "|".join(f"(?<={re.escape(name[0])})(?={re.escape(name[1:])})" for name in reserved)
 
     @classmethod
     def train(cls, texts: Iterable[str], vocab_size: int) -> Self:
@@ -98,10 +97,10 @@ class Tokenizer:
             except UnicodeEncodeError as error:
                 raise DataError(f"the text is not valid Unicode at character {error.start}") from None
         ids = self._encode(text).ids
-        if self._reserved.isdisjoint(ids):
+        if self._reserved_ids.isdisjoint(ids):
             return ids
         # Some vocabularies also list the special tokens as ordinary words.
-        return [token for piece in _INSIDE_SPECIAL.split(text) for token in self._encode(piece).ids]
+        return [token for piece in re.split(self._inside_reserved, text) for token in self._encode(piece).ids]
 
     def decode(self, ids: Iterable[int], skip_special: bool = False) -> str:
         """Ids past the vocabulary, which a model with a wider output can sample, spell nothing."""

@@ -1,6 +1,7 @@
 """The data module under a real Trainer, and its processes under signals."""
 
 import json
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -58,6 +59,21 @@ def test_a_trainer_resumes_after_the_last_batch_that_it_trained_on(tmp_path, val
     resumed = fit(datamodule(train, val, num_workers=1), 8, tmp_path / "b", tmp_path / "a" / "step=3.ckpt")
     assert resumed.trained == whole.trained[6:]
     assert resumed.weight == whole.weight
+
+
+def test_a_dead_planner_is_an_error_and_a_dropped_loader_leaves_no_process(tmp_path):
+    before = set(multiprocessing.active_children())
+    batches = iter(datamodule(write(tmp_path, [9]), num_workers=2).train_dataloader())
+    next(batches)
+    (planner,) = (child for child in set(multiprocessing.active_children()) - before if "planner" in child.name)
+    planner.kill()
+    with pytest.raises(RuntimeError, match="plans the batches has died"):
+        list(batches)
+    take(datamodule(str(tmp_path), num_workers=2), 1)
+    deadline = time.monotonic() + 30
+    while set(multiprocessing.active_children()) - before:
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
 
 
 def fit_on_two_ranks(folder):
