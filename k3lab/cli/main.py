@@ -61,14 +61,9 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         epilog="`python -m k3lab fit` trains the quick start. `python -m k3lab COMMAND --help` explains a command.",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    top.add_argument("--version", action="store_true", help="show the version and exit")
     name = argv[0] if argv else "--help"
     if name.startswith("-"):
-        top.parse_args([name])
-        from importlib.metadata import version
-
-        print(f"k3lab {version('k3lab')}")
-        top.exit()
+        top.parse_args([name])  # prints the help, or refuses the flag
     if name not in COMMANDS:
         (nearest,) = difflib.get_close_matches(name, COMMANDS, n=1, cutoff=0)
         top.error(f"there is no command {name!r}. Did you mean {nearest}? The commands are {', '.join(COMMANDS)}")

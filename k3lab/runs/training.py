@@ -1,6 +1,7 @@
 """Train a recipe to its end, from wherever its folder left off."""
 
 import errno
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -146,12 +147,23 @@ def _introduce(plan: Plan, model: K3, trainer: Trainer) -> None:
 
 @contextmanager
 def _explaining_failures(folder: RunFolder) -> Iterator[None]:
+    def report_from_thread(failure: threading.ExceptHookArgs) -> None:
+        # TensorBoard's writer meets a full disk in its own thread, and then raises the error again in this one.
+        if not _is_full_disk(failure.exc_value):
+            report(failure)
+
+    report, threading.excepthook = threading.excepthook, report_from_thread
     try:
         yield
     except NonFiniteLossError as error:
         raise RunStopped(f"Stopped: {error}. {what_survives(folder)}", on_every_rank=True) from error
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        if not _is_full_disk(error):
             raise
         message = f"Stopped: {error.strerror}. {what_survives(folder)} Make room, then run the same command."
         raise RunStopped(message) from error
+    threading.excepthook = report  # not after a failure, while that thread may still be on its way out
+
+
+def _is_full_disk(error: BaseException | None) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)

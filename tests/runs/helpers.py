@@ -221,14 +221,14 @@ class Overflow(Callback):
 
 
 class FillDisk(Callback):
-    """From one step to another, the kernel refuses to let a file grow past 20 kB."""
+    """From one step to another, the kernel refuses to let a file grow past `size` bytes."""
 
-    def __init__(self, first: int, last: int):
-        self.steps = range(first, last + 1)
+    def __init__(self, first: int, last: int, size: int = 20_000):
+        self.steps, self.size = range(first, last + 1), size
 
     def on_train_batch_start(self, trainer, pl_module, batch, batch_idx):
         _, hard = resource.getrlimit(resource.RLIMIT_FSIZE)
-        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000 if trainer.global_step + 1 in self.steps else hard, hard))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (self.size if trainer.global_step + 1 in self.steps else hard, hard))
 
 
 class RecordBatches(Callback):

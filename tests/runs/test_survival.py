@@ -103,6 +103,20 @@ def test_a_full_disk_keeps_the_last_good_checkpoint(start, folder, ranks):
     assert steps_saved(folder) == [6]
 
 
+def test_a_disk_too_full_for_the_logs_stops_the_run_without_a_traceback(start, folder):
+    tensorboard = "loggers.tensorboard.class_path=lightning.pytorch.loggers.TensorBoardLogger"
+    job = start(
+        folder,
+        tensorboard,
+        "trainer.max_steps=99",
+        "run.checkpoint_every=3",
+        callback("FillDisk", first=4, last=99, size=3000),
+    )
+    assert job.wait() == [1]
+    assert "Traceback" not in job.log.read_text()
+    assert job.log.read_text().rstrip().endswith("step-000000003.ckpt. Make room, then run the same command.")
+
+
 def test_two_runs_cannot_share_a_folder(start, recipe, folder, capsys):
     job = start(folder, "data.num_workers=1", callback("Wait"))
     job.wait_for(lambda: "waiting" in job.log.read_text())
