@@ -214,3 +214,12 @@ def test_a_model_without_vision_refuses_pictures(tmp_path):
 def test_an_impossible_setting_is_named(wrong):
     with pytest.raises(DataError, match=f"data.{next(iter(wrong))}"):
         DataConfig(**{"train": "shards"} | wrong)
+
+
+def test_a_position_survives_moved_shards_and_another_batch_size(tmp_path):
+    data = datamodule(write(tmp_path / "old", [30, 20]))
+    take(data, 7)
+    state, expected = data.state_dict(), numbers(take(data, 6))
+    resumed = datamodule(str((tmp_path / "old").rename(tmp_path / "new")), batch_size=3)
+    resumed.load_state_dict(state)
+    assert numbers(take(resumed, 4)) == expected
