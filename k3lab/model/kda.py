@@ -61,7 +61,8 @@ class KimiDeltaAttention(nn.Module):
         )
         if cache and state is not None:
             cache.states[self] = state
-        return self.o_proj(gated_rms_norm(out, gate, self.o_norm.weight, self.o_norm.eps).flatten(1))
+        out = gated_rms_norm(out, gate, self.o_norm.weight, self.o_norm.eps)
+        return project(out.flatten(1), self.o_proj)[0]
 
 
 class ShortConvolution(nn.Module):

@@ -4,7 +4,6 @@ from torch import Tensor
 
 from k3lab.ops.dispatch import use_triton
 from k3lab.ops.gated_norm import reference
-from k3lab.ops.strides import with_dense_rows
 
 
 def gated_rms_norm(o: Tensor, gate_logits: Tensor, gain: Tensor, eps: float) -> Tensor:
@@ -15,7 +14,7 @@ def gated_rms_norm(o: Tensor, gate_logits: Tensor, gain: Tensor, eps: float) -> 
             f"got {tuple(o.shape)}, {tuple(gate_logits.shape)} and {tuple(gain.shape)}"
         )
     if use_triton("gated_norm", o):
-        from k3lab.ops.gated_norm.kernels import GatedRmsNorm
+        from k3lab.ops.gated_norm import kernels
 
-        return GatedRmsNorm.apply(o.contiguous(), with_dense_rows(gate_logits), gain.contiguous(), eps)
+        return kernels.gated_rms_norm(o, gate_logits, gain, eps)
     return reference.gated_rms_norm(o, gate_logits, gain, eps)

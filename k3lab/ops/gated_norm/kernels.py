@@ -4,6 +4,7 @@ A row is one head of one token, and a tile is as many whole rows as make TILE_EL
 several tiles, so that the parts of the gain's gradient stay few.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,9 @@ import triton.language as tl
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from k3lab.ops.recompute import recomputable
 from k3lab.ops.sigmoid import sigmoid
+from k3lab.ops.strides import with_dense_rows
 
 TILE_ELEMENTS = 2048
 BACKWARD_TILES = 4
@@ -102,15 +105,19 @@ def _tiling(o: Tensor) -> dict[str, int]:
     return {"HEADS": heads, "WIDTH": width, "ROWS": max(1, TILE_ELEMENTS // block), "BLOCK": block}
 
 
-class GatedRmsNorm(torch.autograd.Function):
+def _forward(o: Tensor, gate_logits: Tensor, gain: Tensor, eps: float) -> Tensor:
+    rows, tiling, y = o.size(0) * o.size(1), _tiling(o), o.new_empty(o.shape)
+    grid = (triton.cdiv(rows, tiling["ROWS"]),)
+    _gated_norm_forward_kernel[grid](o, gate_logits, gain, y, rows, gate_logits.stride(0), eps, **tiling)
+    return y
+
+
+class _GatedRmsNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, o: Tensor, gate_logits: Tensor, gain: Tensor, eps: float) -> Tensor:
-        rows, tiling, y = o.size(0) * o.size(1), _tiling(o), torch.empty_like(o)
-        grid = (triton.cdiv(rows, tiling["ROWS"]),)
-        _gated_norm_forward_kernel[grid](o, gate_logits, gain, y, rows, gate_logits.stride(0), eps, **tiling)
         ctx.eps = eps
         ctx.save_for_backward(o, gate_logits, gain)
-        return y
+        return _forward(o, gate_logits, gain, eps)
 
     @staticmethod
     @once_differentiable
@@ -126,3 +133,8 @@ class GatedRmsNorm(torch.autograd.Function):
             **tiling,
         )
         return d_o, d_gate_logits, d_gain.sum(0), None
+
+
+def gated_rms_norm(o: Tensor, gate_logits: Tensor, gain: Tensor, eps: float) -> Tensor:
+    inputs = (o.contiguous(), with_dense_rows(gate_logits), gain.contiguous())
+    return recomputable(_GatedRmsNorm.apply(*inputs, eps), partial(_forward, eps=eps), *inputs)

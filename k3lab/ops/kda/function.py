@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from k3lab.ops import recompute
 from k3lab.ops.card import card
 from k3lab.ops.documents import Documents
 from k3lab.ops.kda.gradients import gradients_kernel
@@ -114,13 +115,13 @@ class _Kda(torch.autograd.Function):
         state_scan_kernel[grid](*scanned, initial_state, final_state, out, None, None, v.stride(0), **tiling)
 
         ctx.plan, ctx.lower_bound = plan, lower_bound
-        ctx.save_for_backward(mixers, transitions, offsets, initial_state, v, *gated)
+        recompute.save(ctx, mixers, transitions, offsets, initial_state, v, *gated)
         return out, final_state
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_out: Tensor, d_final_state: Tensor | None) -> tuple[Tensor | None, ...]:
-        mixers, transitions, offsets, initial_state, v, *gated = ctx.saved_tensors
+        mixers, transitions, offsets, initial_state, v, *gated = recompute.load(ctx)
         inputs, plan, chunks = Gated(*gated), ctx.plan, len(mixers)
         _, heads, width = v.shape
         d_out = d_out.contiguous()

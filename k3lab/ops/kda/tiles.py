@@ -32,7 +32,8 @@ def stretches(device: torch.device, dtype: torch.dtype) -> Tensor:
     """[5, token, other]: how much of `other`'s g is in `token`'s exponent, for each kind of pivot."""
     token = torch.arange(plan.CHUNK, device=device)[:, None]
     middles = [token // group * group + group // 2 for group in (TILE.value, 2 * TILE.value, plan.CHUNK)]
-    within_tile, *rest = ((token >= token.T).int() - (pivot > token.T).int() for pivot in (*middles, 0, plan.CHUNK))
+    pivots: list[Tensor | int] = [*middles, 0, plan.CHUNK]
+    within_tile, *rest = ((token >= token.T).int() - (pivot > token.T).int() for pivot in pivots)
     return torch.stack([within_tile, *(signed.abs() for signed in rest)]).to(dtype)
 
 

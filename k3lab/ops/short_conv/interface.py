@@ -5,7 +5,6 @@ from torch import Tensor
 from k3lab.ops.dispatch import use_triton
 from k3lab.ops.documents import Documents
 from k3lab.ops.short_conv import reference
-from k3lab.ops.strides import with_dense_rows
 
 MAX_TAPS = 4
 
@@ -22,7 +21,7 @@ def short_conv(x: Tensor, weight: Tensor, documents: Documents) -> Tensor:
         )
     too_long = f"the kernels take at most {MAX_TAPS} taps" if weight.size(2) > MAX_TAPS else None
     if use_triton("short_conv", x, too_long):
-        from k3lab.ops.short_conv.kernels import ShortConv
+        from k3lab.ops.short_conv import kernels
 
-        return ShortConv.apply(with_dense_rows(x), weight.contiguous(), documents.positions)
+        return kernels.short_conv(x, weight, documents)
     return reference.short_conv(x, weight, documents)

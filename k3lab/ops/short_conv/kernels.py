@@ -14,11 +14,14 @@ import triton.language as tl
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from k3lab.ops.documents import Documents
+from k3lab.ops.recompute import recomputable
 from k3lab.ops.short_conv.interface import MAX_TAPS
 from k3lab.ops.sigmoid import sigmoid
+from k3lab.ops.strides import with_dense_rows
 
 FORWARD = {"STRIPS": 4, "STEPS": 16, "BLOCK": 128, "GROUP": 8, "num_warps": 4}
-BACKWARD = {"STRIPS": 4, "STEPS": 32, "BLOCK": 128, "GROUP": 4, "num_warps": 4}
+BACKWARD = {"STRIPS": 4, "STEPS": 32, "BLOCK": 64, "GROUP": 8, "num_warps": 4}
 LAGS = tl.constexpr(MAX_TAPS - 1)
 
 
@@ -57,7 +60,7 @@ def _conv_forward_kernel(
     x1, x2, x3 = [_load_rows(x + channel, start - lag, stride, tokens, in_range).to(tl.float32) for lag in (1, 2, 3)]
 
     for first in range(0, STEPS, GROUP):
-        inputs, places = (), ()
+        inputs, places = (), ()  # type: tuple[tl.tensor, ...], tuple[tl.tensor, ...]
         for ahead in tl.static_range(GROUP):
             token = start + first + ahead
             inputs += (_load_rows(x + channel, token, stride, tokens, in_range),)
@@ -101,7 +104,7 @@ def _conv_backward_kernel(
     d_x1, d_x2, d_x3, d_w0, d_w1, d_w2, d_w3 = zero, zero, zero, zero, zero, zero, zero
 
     for first in range(0, STEPS, GROUP):
-        inputs, upstream, places = (), (), ()
+        inputs, upstream, places = (), (), ()  # type: tuple[Any, ...], tuple[Any, ...], tuple[Any, ...]
         for ahead in tl.static_range(GROUP):
             token = start + first + ahead
             inputs += (_load_rows(x + channel, token, stride, tokens, in_range),)
@@ -131,15 +134,19 @@ def _conv_backward_kernel(
         tl.store(d_weight + (part * TAPS + (TAPS - 1 - lag)) * CHANNELS + channel, summed, in_range)
 
 
-class ShortConv(torch.autograd.Function):
+def _forward(x: Tensor, weight: Tensor, positions: Tensor) -> Tensor:
+    tokens, channels = x.shape
+    y = x.new_empty(x.shape)
+    grid = (triton.cdiv(tokens, FORWARD["STRIPS"] * FORWARD["STEPS"]) * triton.cdiv(channels, FORWARD["BLOCK"]),)
+    _conv_forward_kernel[grid](x, weight, positions, y, tokens, x.stride(0), channels, weight.size(2), **FORWARD)
+    return y
+
+
+class _ShortConv(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, positions: Tensor) -> Tensor:
-        tokens, channels = x.shape
-        y = x.new_empty(x.shape)
-        grid = (triton.cdiv(tokens, FORWARD["STRIPS"] * FORWARD["STEPS"]) * triton.cdiv(channels, FORWARD["BLOCK"]),)
-        _conv_forward_kernel[grid](x, weight, positions, y, tokens, x.stride(0), channels, weight.size(2), **FORWARD)
         ctx.save_for_backward(x, weight, positions)
-        return y
+        return _forward(x, weight, positions)
 
     @staticmethod
     @once_differentiable
@@ -152,3 +159,8 @@ class ShortConv(torch.autograd.Function):
             x, weight, positions, d_y.contiguous(), d_x, d_weight, tokens, x.stride(0), channels, taps, **BACKWARD
         )
         return d_x, d_weight.sum(0).T[:, None], None
+
+
+def short_conv(x: Tensor, weight: Tensor, documents: Documents) -> Tensor:
+    inputs = (with_dense_rows(x), weight.contiguous(), documents.positions)
+    return recomputable(_ShortConv.apply(*inputs), _forward, *inputs)
