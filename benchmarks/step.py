@@ -56,7 +56,7 @@ def our_step(as_in_training: bool = False) -> Step:
         model.zero_grad()
         with torch.autocast("cuda", torch.bfloat16, enabled=as_in_training):
             losses = summed_losses(model, batch, Trace(expert_counts={}, max_logits={}) if as_in_training else None)
-        (losses.sums[0] / losses.counts[0]).backward()
+        (losses.objective / losses.counts[0]).backward()
 
     return step
 

@@ -23,6 +23,7 @@ class RunConfig:
     trust_code: bool = False  # Lets that model import the plug-in classes it names.
     kernels: Kernels = "auto"
     activation_checkpointing: bool = False
+    cuda_graphs: bool = False
     checkpoint_every: int | None = None  # Optimizer steps. None saves after each validation.
     checkpoint_minutes: float | None = 15.0  # Also save whenever the last checkpoint is this old.
     keep_checkpoints: int | None = 3  # None keeps them all.

@@ -12,12 +12,20 @@ from k3lab.ops.documents import Documents
 
 
 class Losses(NamedTuple):
+    objective: Tensor  # What to backpropagate: the weighted total of `sums`.
     sums: Tensor  # [heads]: the next token's, then the MTP layer's if there is one.
     counts: Tensor  # [heads]: targets in each sum.
 
 
 def summed_losses(model: K3, batch: Batch, trace: Trace | None = None) -> Losses:
-    embedding, context = _prepare(model, batch, trace)
+    return losses_from_embedding(model, embed(model, batch), batch, _context(batch, trace))
+
+
+def embed(model: K3, batch: Batch) -> Tensor:
+    return model.embed(batch.input_ids.flatten(), model.encode_images(batch.pixel_values, batch.grid_thws))
+
+
+def losses_from_embedding(model: K3, embedding: Tensor, batch: Batch, context: Context) -> Losses:
     hidden, mixture = model.backbone(embedding, context, keep_mixture=model.mtp is not None)
     hiddens = [hidden] if model.mtp is None else [hidden, model.mtp(mixture, embedding, context)]
     sums, counts = [], []
@@ -25,22 +33,22 @@ def summed_losses(model: K3, batch: Batch, trace: Trace | None = None) -> Losses
         targets = _targets(batch, context.documents, ahead)
         sums.append(linear_cross_entropy(states, model.lm_head.weight, targets))
         counts.append((targets != IGNORE_INDEX).sum())
-    return Losses(torch.stack(sums), torch.stack(counts))
+    objective = sums[0] if model.mtp is None else sums[0] + model.config.mtp_loss_weight * sums[1]
+    return Losses(objective, torch.stack(sums).detach(), torch.stack(counts))
 
 
 @torch.no_grad()
 def losses_by_token(model: K3, batch: Batch, trace: Trace | None = None) -> Tensor:
     """[rows, length]: the loss of predicting each target, at the target's own place; 0 elsewhere."""
-    embedding, context = _prepare(model, batch, trace)
-    hidden, _ = model.backbone(embedding, context)
+    context = _context(batch, trace)
+    hidden, _ = model.backbone(embed(model, batch), context)
     losses = token_losses(hidden, model.lm_head.weight, _targets(batch, context.documents, ahead=1))
     return losses.roll(1).view_as(batch.input_ids)
 
 
-def _prepare(model: K3, batch: Batch, trace: Trace | None) -> tuple[Tensor, Context]:
+def _context(batch: Batch, trace: Trace | None) -> Context:
     documents = Documents(batch.document_offsets, batch.input_ids.device)
-    embedding = model.embed(batch.input_ids.flatten(), model.encode_images(batch.pixel_values, batch.grid_thws))
-    return embedding, Context(documents, batch.token_mask.flatten(), trace or Trace())
+    return Context(documents, batch.token_mask.flatten(), trace or Trace())
 
 
 def _targets(batch: Batch, documents: Documents, ahead: int) -> Tensor:

@@ -15,6 +15,7 @@ from k3lab import checkpoints
 from k3lab.datamodules import Batch, Tokenizer
 from k3lab.errors import UserError
 from k3lab.model import K3
+from k3lab.modules.cuda_graphs import GraphedLosses
 from k3lab.modules.non_finite import NonFiniteLossError, first_non_finite_output, first_non_finite_parameter
 from k3lab.modules.objective import losses_by_token, summed_losses
 from k3lab.modules.step import StepReport, StepTotals
@@ -34,7 +35,14 @@ class TextModule(LightningModule):
 
     sees_images = False
 
-    def __init__(self, model: K3, optim: OptimConfig | None = None, *, activation_checkpointing: bool = False) -> None:
+    def __init__(
+        self,
+        model: K3,
+        optim: OptimConfig | None = None,
+        *,
+        activation_checkpointing: bool = False,
+        cuda_graphs: bool = False,
+    ) -> None:
         super().__init__()
         if (model.vision is not None) != self.sees_images:
             has, other = ("no", "TextModule") if self.sees_images else ("a", "VisionLanguageModule")
@@ -42,6 +50,7 @@ class TextModule(LightningModule):
         self.model, self.optim = model.train(), optim or OptimConfig()
         model.set_activation_checkpointing(activation_checkpointing)
         apply_name_patterns(model, self.optim)
+        self.cuda_graphs = cuda_graphs
         self.last_step: StepReport | None = None
         self._unlogged: dict[str, tuple[float, int]] = {}
 
@@ -65,12 +74,13 @@ class TextModule(LightningModule):
 
     def on_train_start(self) -> None:
         self._totals = StepTotals(self.model, self.optim.qk_clip_threshold)
+        self._summed_losses = GraphedLosses() if self.cuda_graphs and self.device.type == "cuda" else summed_losses
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         trace = self._totals.new_trace()
-        losses = summed_losses(self.model, batch, trace)
+        losses = self._summed_losses(self.model, batch, trace)
         self._totals.add(batch, losses, trace)
-        return losses.sums[0] + self.model.config.mtp_loss_weight * losses.sums[1:].sum()
+        return losses.objective
 
     def optimizer_step(
         self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Callable[[], Any] | None = None

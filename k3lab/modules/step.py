@@ -69,7 +69,7 @@ class StepTotals:
         first = not self.batches
         self.batches.append(batch)
         self.counts: Counts = counts if first else Counts(*map(torch.add, self.counts, counts))
-        self.loss_sums: Tensor = losses.sums.detach() + (0 if first else self.loss_sums)
+        self.loss_sums: Tensor = losses.sums + (0 if first else self.loss_sums)
         if trace.max_logits:
             maxima = torch.stack([trace.max_logits[layer] for layer in self.attention])
             self.max_logits = maxima if self.max_logits is None else maxima.maximum(self.max_logits)

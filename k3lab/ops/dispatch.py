@@ -43,6 +43,10 @@ def use_kernels(kernels: Kernels) -> Iterator[None]:
         _requested = previous
 
 
+def requested_kernels() -> Kernels:
+    return _requested
+
+
 def paths_taken() -> dict[str, list[Path]]:
     """Every path that each operation has taken in this process, in order of first use."""
     return {operation: list(paths) for operation, paths in _taken.items()}

@@ -4,9 +4,11 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, Self, TypeVar
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 Table = TypeVar("Table")
 
@@ -16,9 +18,13 @@ class Documents:
 
     The offsets stay on the host, so that planning work from them never waits for the device. Every layer of a
     forward pass shares one instance, and with it the tables derived from the offsets.
+
+    With `fixed_shapes`, the kernels' tables and launches depend on the number of tokens alone, so a CUDA graph
+    captured with one set of boundaries runs with any other after `refill`.
     """
 
-    def __init__(self, offsets: Tensor, device: torch.device) -> None:
+    def __init__(self, offsets: Tensor, device: torch.device, fixed_shapes: bool = False) -> None:
+        self.fixed_shapes = fixed_shapes
         self.offsets = offsets.to("cpu", torch.int64)
         self.device = device
         self.lengths = self.offsets.diff()
@@ -52,3 +58,17 @@ class Documents:
         if key not in self._tables:
             self._tables[key] = build(self, *args)
         return self._tables[key]
+
+    def refill(self, offsets: Tensor) -> None:
+        """Take new boundaries, and rewrite in place every table on the device."""
+        fresh = Documents(offsets, self.device, self.fixed_shapes)
+        tables = [(old, fresh.table(*key)) for key, old in self._tables.items()]
+        for old, new in [(self.positions, fresh.positions), *tables]:
+            for old_part, new_part in zip(tree_leaves(old), tree_leaves(new), strict=True):
+                if isinstance(old_part, Tensor):
+                    old_part.copy_(new_part)
+                elif isinstance(old_part, np.ndarray):
+                    old_part[...] = new_part
+                elif old_part != new_part:
+                    raise ValueError(f"a table's {old_part} became {new_part}, so it cannot be refilled")
+        self.offsets, self.lengths = fresh.offsets, fresh.lengths

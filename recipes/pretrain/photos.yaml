@@ -24,6 +24,9 @@ data:
 model:
   num_nextn_predict_layers: 1
 
+run:
+  cuda_graphs: true
+
 optim:
   lr: 2.0e-3
 

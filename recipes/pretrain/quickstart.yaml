@@ -7,7 +7,8 @@ data:
   batch_size: 6
 
 optim:
-  lr: 3.0e-3
+  lr: 5.0e-3
+  final_lr_fraction: 0.02
 
 trainer:
   max_steps: 1200

@@ -7,6 +7,9 @@ data:
   batch_size: 16
   num_workers: 8
 
+run:
+  cuda_graphs: true
+
 optim:
   lr: 3.0e-3
 

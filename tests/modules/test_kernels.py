@@ -31,7 +31,7 @@ def backward(model, batch, kernels):
     with use_kernels(kernels):
         with torch.autocast(DEVICE, torch.bfloat16, enabled=ON_GPU and kernels == "triton"):
             losses = summed_losses(model, batch, trace)
-        losses.sums.sum().backward()
+        losses.objective.backward()
     return losses.sums
 
 

@@ -1,0 +1,122 @@
+"""A micro-batch's forward and backward pass as one CUDA graph, for models whose kernels are quicker than their launch.
+
+The graph runs from the embedding to the gradients. The vision tower stays outside, since its shapes change.
+"""
+
+import logging
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from k3lab.datamodules import Batch
+from k3lab.model import K3, Context, Trace
+from k3lab.modules.objective import Losses, embed, losses_from_embedding, summed_losses
+from k3lab.ops.dispatch import KernelError, requested_kernels, use_kernels
+from k3lab.ops.documents import Documents
+
+log = logging.getLogger(__name__)
+
+TOKEN_FIELDS = ("input_ids", "loss_mask", "token_mask")
+
+
+class GraphedLosses:
+    """Stands in for `summed_losses`. It captures at its first call, or says why it cannot."""
+
+    def __init__(self) -> None:
+        self._graph: _Graph | None = None
+        self._tried = False
+
+    def __call__(self, model: K3, batch: Batch, trace: Trace) -> Losses:
+        # A replay calls no hook, so a pass that someone watches runs as usual.
+        if any(module._forward_hooks or module._forward_pre_hooks for module in model.backbone.modules()):
+            return summed_losses(model, batch, trace)
+        embedding = embed(model, batch)
+        if not self._tried:
+            self._graph, self._tried = _capture(model, embedding, batch, trace), True
+        if self._graph is not None and batch.input_ids.shape == self._graph.batch.input_ids.shape:
+            return self._graph.replay(embedding, batch, trace)
+        documents = Documents(batch.document_offsets, embedding.device)
+        return losses_from_embedding(model, embedding, batch, Context(documents, batch.token_mask.flatten(), trace))
+
+
+def _capture(model: K3, embedding: Tensor, batch: Batch, trace: Trace) -> "_Graph | None":
+    """PyTorch paths and a user's own layers may plan on the host, which a replay would not repeat."""
+    if model.config.plugins:
+        obstacle = "the model has layers of your own"
+    elif model.backbone.activation_checkpointing:
+        obstacle = "activation checkpointing is on"
+    elif requested_kernels() == "torch":
+        obstacle = "the PyTorch paths were requested"
+    else:
+        try:
+            with use_kernels("triton"):
+                return _Graph(model, embedding, batch, trace)
+        except KernelError as error:
+            obstacle = str(error)
+    log.warning("Training without CUDA graphs: %s", obstacle)
+    return None
+
+
+class _Graph(nn.Module):
+    """Every tensor that it holds is an input or output of the graph, at a fixed address."""
+
+    def __init__(self, model: K3, embedding: Tensor, batch: Batch, trace: Trace) -> None:
+        super().__init__()
+        self.model = model
+        self.embedding = embedding.detach().clone().requires_grad_()
+        tokens: dict[str, Any] = {name: getattr(batch, name).clone() for name in TOKEN_FIELDS}
+        self.batch = Batch(**tokens, document_offsets=batch.document_offsets)
+        self.context = Context(
+            Documents(batch.document_offsets, embedding.device, fixed_shapes=True),
+            self.batch.token_mask.flatten(),
+            replace(trace, **{name: {} for name, wanted in vars(trace).items() if wanted is not None}),
+        )
+        inside = {param for part in (model.backbone, model.lm_head, model.mtp) if part for param in part.parameters()}
+        self.trained = {name: p for name, p in self.named_parameters() if p.requires_grad and p in inside}
+
+        self._both_passes()  # Compiles the kernels and builds the tables, which a capture may not.
+        self.graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(self.graph, capture_error_mode="thread_local"):  # The loader's thread pins memory.
+            self.losses, self.gradients = self._both_passes()
+
+    def forward(self) -> Losses:
+        return losses_from_embedding(self.model, self.embedding, self.batch, self.context)
+
+    def replay(self, embedding: Tensor, batch: Batch, trace: Trace) -> Losses:
+        self.embedding.detach().copy_(embedding.detach())
+        for name in TOKEN_FIELDS:
+            getattr(self.batch, name).copy_(getattr(batch, name))
+        self.context.documents.refill(batch.document_offsets)
+        self.graph.replay()
+        vars(trace).update(vars(self.context.trace))
+        objective = _KnownGradients.apply(self.losses.objective, self.gradients, embedding, *self.trained.values())
+        return Losses(objective, self.losses.sums.clone(), self.losses.counts.clone())
+
+    def _both_passes(self) -> tuple[Losses, tuple[Tensor, ...]]:
+        # New leaves on the same memory: the parameters' own autograd nodes belong to another stream, and to DDP.
+        leaves = {name: param.detach().requires_grad_() for name, param in self.trained.items()}
+        embedding = self.embedding = self.embedding.detach().requires_grad_()
+        # Autocast's cache would keep the weights of the first pass for ever.
+        mixed = torch.is_autocast_enabled("cuda")
+        with torch.autocast("cuda", torch.get_autocast_dtype("cuda"), enabled=mixed, cache_enabled=False):
+            losses = torch.func.functional_call(self, leaves)
+        with torch.autocast("cuda", enabled=False):
+            gradients = torch.autograd.grad(losses.objective, [embedding, *leaves.values()])
+        return losses._replace(objective=losses.objective.detach()), gradients
+
+
+class _KnownGradients(torch.autograd.Function):
+    """Joins a scalar to the inputs whose gradients have already been computed."""
+
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, gradients: tuple[Tensor, ...], *inputs: Tensor) -> Tensor:
+        ctx.gradients = gradients
+        return value.clone()
+
+    @staticmethod
+    def backward(ctx: Any, d_value: Tensor) -> tuple[Tensor | None, ...]:
+        d_embedding, *d_parameters = ctx.gradients
+        # Apart, because one launch for many tensors needs them all in one dtype.
+        return None, None, d_embedding * d_value, *(torch._foreach_mul(d_parameters, d_value) if d_parameters else ())
