@@ -59,7 +59,8 @@ class Muon(torch.optim.Optimizer):
             for block in (block for param in params for block in self._blocks(param, group["row_blocks"])):
                 kind = (block.weight.shape[1:], block.weight.device, block.weight.dtype)
                 alike[group["lr"], group["weight_decay"], group["momentum"], kind].append(block)
-        for (lr, weight_decay, momentum, _), blocks in alike.items():
+        # The largest go first, and keep a GPU busy while the host launches the many small ones.
+        for (lr, weight_decay, momentum, _), blocks in sorted(alike.items(), key=lambda item: -_size(item[1])):
             for batch in _batches(blocks):
                 _muon_step(batch, lr, weight_decay, momentum)
         return loss
@@ -106,8 +107,8 @@ def _muon_step(blocks: list[Block], lr: float, weight_decay: float, momentum: fl
 
     # This scale gives the update AdamW's typical size, so that both share one learning rate.
     scale = 0.2 * math.sqrt(max(like.shape[1:]))
-    for block, update in zip(blocks, orthogonalize(lookahead).split(counts), strict=True):
-        block.weight.mul_(1 - lr * weight_decay).add_(update, alpha=-lr * scale)
+    for block, update in zip(blocks, orthogonalize(lookahead, -lr * scale).split(counts), strict=True):
+        torch.add(update, block.weight, alpha=1 - lr * weight_decay, out=block.weight)
 
 
 def _as_matrices(tensor: Tensor, row_blocks: tuple[int, ...] | None) -> tuple[Tensor, ...]:
@@ -118,11 +119,13 @@ def _as_matrices(tensor: Tensor, row_blocks: tuple[int, ...] | None) -> tuple[Te
 
 def _batches(blocks: list[Block]) -> Iterator[list[Block]]:
     batch: list[Block] = []
-    size = 0
     for block in blocks:
-        if batch and size + block.weight.numel() > MAX_BATCH_ELEMENTS:
+        if batch and _size([*batch, block]) > MAX_BATCH_ELEMENTS:
             yield batch
-            batch, size = [], 0
+            batch = []
         batch.append(block)
-        size += block.weight.numel()
     yield batch
+
+
+def _size(blocks: list[Block]) -> int:
+    return sum(block.weight.numel() for block in blocks)

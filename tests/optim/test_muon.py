@@ -67,3 +67,10 @@ def test_singular_values_come_near_one_at_any_scale_and_zero_stays_zero():
     assert singular_values.min() > 0.65 and singular_values.max() < 1.2
     assert_close(result[1], result[0], atol=1e-4, rtol=0)
     assert not result[2].any()
+
+
+def test_bfloat16_stays_near_float64_even_for_a_gradient_of_low_rank():
+    for matrix in (torch.randn(96, 128), torch.randn(96, 2) @ torch.randn(2, 128) + 0.3 * torch.randn(96, 128)):
+        matrices = matrix[None].bfloat16()
+        exact = orthogonalize(matrices.double())
+        assert (orthogonalize(matrices) - exact).norm() / exact.norm() < 0.06
