@@ -3,6 +3,7 @@
 import logging
 import pickle
 import zipfile
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -49,7 +50,7 @@ def read_checkpoint(file: Path, verify: bool = True) -> dict[str, Any]:
         checkpoint = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
     except pickle.UnpicklingError as error:
         raise UserError(f"{file} holds Python objects, and k3lab loads only tensors and plain containers") from error
-    except (zipfile.BadZipFile, OSError, EOFError, RuntimeError, ValueError) as error:
+    except (zipfile.BadZipFile, zlib.error, OSError, EOFError, RuntimeError, ValueError) as error:
         raise DamagedCheckpointError(f"{file} is damaged or is no checkpoint: {error}") from error
     if not isinstance(checkpoint, dict) or KEY not in checkpoint:
         raise UserError(f"{file} was not written by a k3lab module")

@@ -23,6 +23,7 @@ from k3lab.runs.summary import read_summary
 MAY_CHANGE = (
     *("description", "callbacks", "loggers", "data.num_workers"),
     *("run.dir", "run.checkpoint_every", "run.checkpoint_minutes", "run.keep_checkpoints"),
+    *("run.activation_checkpointing", "run.cuda_graphs"),
     *("trainer.accelerator", "trainer.devices", "trainer.num_nodes", "trainer.strategy"),
     *("trainer.log_every_n_steps", "trainer.enable_progress_bar", "trainer.enable_model_summary", "trainer.profiler"),
 )

@@ -52,7 +52,10 @@ def _train(plan: Plan, cluster: Cluster) -> None:
     recipe, folder = plan.recipe, RunFolder(plan.recipe.run.dir)
     model = _build_model(plan)
     kind = VisionLanguageModule if model.vision else TextModule
-    module = kind(model, recipe.optim, activation_checkpointing=recipe.run.activation_checkpointing)
+    run = recipe.run
+    module = kind(
+        model, recipe.optim, activation_checkpointing=run.activation_checkpointing, cuda_graphs=run.cuda_graphs
+    )
     data = PackedDataModule(
         recipe.data,
         vocab_size=plan.model.vocab_size,
@@ -157,6 +160,12 @@ def _explaining_failures(folder: RunFolder) -> Iterator[None]:
         yield
     except NonFiniteLossError as error:
         raise RunStopped(f"Stopped: {error}. {what_survives(folder)}", on_every_rank=True) from error
+    except torch.OutOfMemoryError as error:
+        raise RunStopped(
+            f"Stopped: {str(error).partition(' of which')[0]}. {what_survives(folder)} Set "
+            "run.activation_checkpointing=true, or start again with a lower data.batch_size and a higher "
+            "trainer.accumulate_grad_batches."
+        ) from error
     except OSError as error:
         if not _is_full_disk(error):
             raise

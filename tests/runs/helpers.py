@@ -243,3 +243,12 @@ class Wait(Callback):
     def on_train_start(self, trainer, pl_module):
         print("waiting", flush=True)
         time.sleep(200)
+
+
+class RunOutOfMemory(Callback):
+    def __init__(self, step):
+        self.step = step
+
+    def on_train_batch_start(self, trainer, module, batch, batch_idx):
+        if trainer.global_step + 1 == self.step:
+            raise torch.OutOfMemoryError("CUDA out of memory. GPU 0 has 8 GiB of which 3 MiB is free. See the manual")

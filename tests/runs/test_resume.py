@@ -132,3 +132,13 @@ def test_weights_and_biases_keeps_its_run(recipe, folder, tmp_path):
         subprocess.run(command, cwd=ROOT, env=environment, check=True)
     files = [file.name for file in folder.glob("wandb/offline-run-*/*.wandb")]
     assert files == [f"run-{(folder / 'wandb_id').read_text()}.wandb"] * 2
+
+
+def test_a_run_out_of_memory_continues_with_the_setting_that_it_names(recipe, folder, tmp_path, capsys):
+    assert fit(recipe, folder, callback("RunOutOfMemory", step=5)) == 1
+    error = capsys.readouterr().err
+    assert "Stopped: CUDA out of memory. GPU 0 has 8 GiB. The last good checkpoint" in error
+    assert "run.activation_checkpointing=true" in error
+    assert fit(recipe, folder, "run.activation_checkpointing=true") == 0
+    assert fit(recipe, tmp_path / "whole") == 0
+    assert_same_run(folder, tmp_path / "whole")
