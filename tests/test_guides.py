@@ -1,0 +1,35 @@
+"""Each guide is run as a reader would: its titled blocks become files, and its shell blocks run in order."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.conftest import ROOT
+
+BLOCK = re.compile(r'^```(\w+)(?: title="([^"]+)")?\n(.*?)^```$', re.MULTILINE | re.DOTALL)
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("guide", sorted((ROOT / "docs" / "guides").glob("*.md")), ids=lambda path: path.stem)
+def test_the_guide_runs(guide, tmp_path):
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    environment = os.environ | {"PATH": path, "PYTHONPATH": str(ROOT)}
+    blocks = BLOCK.findall(guide.read_text())
+    assert any(language == "bash" for language, _, _ in blocks)
+    for language, title, body in blocks:
+        if title:
+            (tmp_path / title).write_text(body)
+        else:
+            assert language == "bash", f"a {language} block without a title would never be run"
+            subprocess.run(["bash", "-euc", body], cwd=tmp_path, env=environment, check=True)
+
+
+def test_links_lead_somewhere():
+    links = [(page, target) for page in PAGES for target in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text())]
+    assert links
+    assert [(page.name, target) for page, target in links if not (page.parent / target).exists()] == []
