@@ -21,30 +21,29 @@ ROWS = {
 }
 
 
-def peer(q: Tensor, k: Tensor, shared_key: Tensor, v: Tensor) -> Tensor:
+def peer(q: Tensor, kv: Tensor, shared_key: Tensor) -> Tensor:
+    k, v = kv.chunk(2, -1)
     k = torch.cat([k, shared_key[:, None].expand(-1, peers.HEADS, -1)], -1)
-    batch = (x.unflatten(0, (peers.BATCH, -1)).transpose(1, 2) for x in (q, k, v))
-    return F.scaled_dot_product_attention(*batch, is_causal=True).transpose(1, 2).flatten(0, 1)
+    q, k, v = (x.unflatten(0, (peers.BATCH, -1)).transpose(1, 2) for x in (q, k, v))
+    return F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(0, 1)
 
 
-def ours(documents: Documents, max_logits: bool, *inputs: Tensor) -> Tensor:
-    return causal_attention(*inputs, documents, max_logits=max_logits)[0]
+def ours(documents: Documents, *inputs: Tensor) -> Tensor:
+    return causal_attention(*inputs, documents, max_logits=True)[0]
 
 
 def report(name: str, attend: Callable[..., Tensor]) -> None:
     tokens = peers.BATCH * peers.LENGTH
     q = peers.leaf(tokens, peers.HEADS, peers.HEAD_DIM + peers.SHARED_KEY_DIM)
-    k, v = peers.leaf(tokens, peers.HEADS, 2 * peers.HEAD_DIM).chunk(2, -1)
-    inputs = [q, k, peers.leaf(tokens, peers.SHARED_KEY_DIM), v]
+    inputs = [q, peers.leaf(tokens, peers.HEADS, 2 * peers.HEAD_DIM), peers.leaf(tokens, peers.SHARED_KEY_DIM)]
     peers.report(name, lambda: attend(*inputs), inputs)
 
 
 def main() -> None:
     report("peer, whole rows", peer)
-    report("k3lab, whole rows", partial(ours, Documents.from_lengths(ROWS["whole rows"] * peers.BATCH, "cuda"), False))
     for name, lengths in ROWS.items():
         documents = Documents.from_lengths(lengths * peers.BATCH, "cuda")
-        report(f"k3lab, {name}, with largest logits", partial(ours, documents, True))
+        report(f"k3lab, {name}", partial(ours, documents))
 
 
 if __name__ == "__main__":

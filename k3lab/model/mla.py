@@ -8,7 +8,7 @@ from k3lab.model.context import Context
 from k3lab.model.layers import RMSNorm, linear
 from k3lab.ops.attention import causal_attention, sigmoid_gate
 from k3lab.ops.documents import Documents
-from k3lab.ops.projections import project
+from k3lab.ops.projections import project, project_up
 
 LATENT_NORM_EPS = 1e-6  # Fixed in the official code, whatever rms_norm_eps says.
 
@@ -42,7 +42,7 @@ class GatedMLA(nn.Module):
     def forward(self, x: Tensor, context: Context) -> Tensor:
         gate_proj = [] if self.g_proj is None else [self.g_proj]
         q_latent, compressed, *gate = project(x, self.q_a_proj, self.kv_a_proj_with_mqa, *gate_proj)
-        q = self.q_proj(self.q_a_layernorm(q_latent)).unflatten(-1, (self.num_heads, -1))
+        q = project_up(self.q_a_layernorm(q_latent), self.q_proj).unflatten(-1, (self.num_heads, -1))
 
         if context.cache is None:
             out = self._attend(q, compressed, context)
@@ -50,12 +50,11 @@ class GatedMLA(nn.Module):
             history = context.cache.extend(self, compressed, context.documents)
             q = q.new_zeros(len(history.rows), *q.shape[1:]).index_copy(0, history.new, q)
             out = self._attend(q, history.rows, Context(history.documents))[history.new]
-        return self.o_proj(sigmoid_gate(out, *gate) if gate else out)
+        return project(sigmoid_gate(out, *gate) if gate else out, self.o_proj)[0]
 
     def _attend(self, q: Tensor, compressed: Tensor, context: Context) -> Tensor:
         latent, shared_key = compressed.split([self.latent_dim, self.shared_dim], dim=-1)
-        keys_and_values = self.kv_b_proj(self.kv_a_layernorm(latent)).unflatten(-1, (self.num_heads, -1))
-        k, v = keys_and_values.split([self.content_dim, self.value_dim], dim=-1)
+        kv = project_up(self.kv_a_layernorm(latent), self.kv_b_proj).unflatten(-1, (self.num_heads, -1))
         if self.rope_theta is not None:
             q_content, q_shared = q.split([self.content_dim, self.shared_dim], dim=-1)
             q = torch.cat([q_content, rotate(q_shared, context.documents, self.rope_theta)], dim=-1)
@@ -63,7 +62,7 @@ class GatedMLA(nn.Module):
 
         seen = context.trace.max_logits
         out, max_logits = causal_attention(
-            q, k, shared_key, v, context.documents, max_logits=seen is not None, token_mask=context.token_mask
+            q, kv, shared_key, context.documents, max_logits=seen is not None, token_mask=context.token_mask
         )
         if seen is not None and max_logits is not None:
             seen[self] = max_logits

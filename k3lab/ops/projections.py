@@ -8,6 +8,8 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.nn.modules import module as torch_module
 
+from k3lab.ops import recompute
+
 
 def project(x: Tensor, *layers: nn.Module) -> tuple[Tensor, ...]:
     """`layer(x)` for each layer.
@@ -38,6 +40,19 @@ def project_jointly(x: Tensor, *layers: nn.Module) -> tuple[Tensor, ...]:
     return tuple(outputs[index] if index in plain else layer(x) for index, layer in enumerate(layers))
 
 
+def project_up(latent: Tensor, layer: nn.Module) -> Tensor:
+    """`layer(latent)`, for a narrow latent and a wide result. Kernels keep the latent for backward, not the result."""
+    out = layer(latent)
+    if type(layer) is nn.Linear and _only_multiplies(layer) and out._base is None and latent.dtype == out.dtype:
+        return recompute.recomputable(out, _linear, latent, layer.weight)
+    return out
+
+
+def _linear(x: Tensor, weight: Tensor) -> Tensor:
+    with torch.autocast(x.device.type, enabled=False):
+        return F.linear(x, weight.to(x.dtype))
+
+
 def matmul_into(dtype: torch.dtype, a: Tensor, b: Tensor) -> Tensor:
     """`a @ b` in `dtype`. CUDA hands over its float32 accumulator unrounded."""
     if a.is_cuda and dtype == torch.float32 and a.element_size() == 2:
@@ -64,13 +79,13 @@ class _Projections(torch.autograd.Function):
             x, weights = x.to(dtype), tuple(weight.to(dtype) for weight in weights)
         ctx.set_materialize_grads(False)
         ctx.input_shape = x.shape
-        ctx.save_for_backward(x if any(ctx.needs_input_grad[1:]) else None, *weights)
+        recompute.save(ctx, x if any(ctx.needs_input_grad[1:]) else None, *weights)
         return tuple(F.linear(x, weight) for weight in weights)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *output_grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        x, *weights = ctx.saved_tensors
+        x, *weights = recompute.load(ctx)
         x_grad: Tensor | None = None
         weight_grads: list[Tensor | None] = [None] * len(weights)
         for index, (weight, grad) in enumerate(zip(weights, output_grads, strict=True)):

@@ -2,11 +2,14 @@ from functools import partial
 
 import pytest
 import torch
+from torch import nn
+from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
 from k3lab.ops.attention import causal_attention, reference, sigmoid_gate
 from k3lab.ops.dispatch import KernelError, use_kernels
 from k3lab.ops.documents import Documents
+from k3lab.ops.projections import project_jointly, project_up
 from tests.ops.compile_for import assert_fits
 from tests.ops.helpers import DEVICE, DTYPE, assert_matches_float64, outputs_and_gradients, relative_error
 
@@ -27,10 +30,10 @@ def unpack(q, kv, latent):
     return q, kv[..., :content], latent[:, 16:], kv[..., content:]
 
 
-def attend(kernels, lengths, max_logits=True, token_mask=None, **inputs):
-    documents = Documents.from_lengths(lengths, inputs["q"].device)
+def attend(kernels, lengths, q, kv, latent, max_logits=True, token_mask=None):
+    documents = Documents.from_lengths(lengths, q.device)
     with use_kernels(kernels):
-        return causal_attention(*unpack(**inputs), documents, max_logits=max_logits, token_mask=token_mask)
+        return causal_attention(q, kv, latent[:, 16:], documents, max_logits=max_logits, token_mask=token_mask)
 
 
 def one_document_at_a_time(lengths, max_logits=True, token_mask=None, **inputs):
@@ -61,7 +64,7 @@ def test_reference_equals_each_document_alone(lengths, widths, monkeypatch):
 def test_reference_memory_follows_the_tokens_not_their_square():
     inputs = {name: x.requires_grad_() for name, x in make_inputs([2000, 9], 1, device="cpu").items()}
     sizes = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.numel()), lambda x: x):
+    with saved_tensors_hooks(lambda x: sizes.append(x.numel()), lambda x: x):
         attend("torch", [2000, 9], **inputs)
     assert max(sizes) <= inputs["q"].numel()
 
@@ -109,6 +112,41 @@ def test_kernels_can_be_checkpointed():
         return checkpoint(attend, "triton", [9, 12], use_reentrant=False, **inputs)
 
     assert_matches_float64(checkpointed, partial(attend, "torch", [9, 12]), make_inputs([9, 12]), TOLERANCES[DTYPE])
+
+
+def test_projections_and_the_gated_output_are_recomputed_not_kept():
+    randn = partial(torch.randn, device=DEVICE, dtype=DTYPE)
+    q_proj, kv_proj, o_proj = (
+        nn.Linear(*shape, bias=False, device=DEVICE, dtype=DTYPE) for shape in [(16, 96), (16, 128), (64, 8)]
+    )
+    latent, gate, documents = randn(21, 16).requires_grad_(), randn(21, 64), Documents.from_lengths([9, 12], DEVICE)
+
+    def gradients_and_kept_widths(kernels):
+        kept = []
+        with use_kernels(kernels), saved_tensors_hooks(lambda x: kept.append(x) or x, lambda x: x):
+            q, kv = (project_up(latent, layer).unflatten(1, (2, -1)) for layer in (q_proj, kv_proj))
+            out, _ = causal_attention(q, kv, latent, documents)
+            (out,) = project_jointly(sigmoid_gate(out.flatten(1), gate), o_proj)
+        widths = {x.data_ptr(): x[0].numel() for x in kept if len(x) == 21}
+        leaves = [latent, q_proj.weight, kv_proj.weight, o_proj.weight]
+        return torch.autograd.grad(out.square().sum(), leaves), sorted(widths.values())
+
+    (actual, widths), (expected, _) = map(gradients_and_kept_widths, ("triton", "torch"))
+    assert widths == [16, 64, 64]  # the latent, the attention's output and the gate
+    assert max(map(relative_error, actual, expected)) < 3 * TOLERANCES[DTYPE]
+
+
+def test_refilled_documents_equal_fresh_ones():
+    inputs = make_inputs([70], 1)
+    documents = Documents(torch.tensor([0, 70]), torch.device(DEVICE), fixed_shapes=True)
+
+    def refillable(q, kv, latent):
+        with use_kernels("triton"):
+            return causal_attention(q, kv, latent[:, 16:], documents, max_logits=True)
+
+    outputs_and_gradients(refillable, inputs)
+    documents.refill(torch.tensor([0, 3, 40, 70]))
+    assert_matches_float64(refillable, partial(one_document_at_a_time, [3, 37, 30]), inputs, TOLERANCES[DTYPE])
 
 
 def test_misfits_are_refused():

@@ -12,7 +12,7 @@ from tests.ops.compile_for import assert_fits
 from tests.ops.helpers import DEVICE, DTYPE, assert_matches_float64, outputs_and_gradients, relative_error
 
 EPS = 1e-5
-TOLERANCE = 2e-2 if DTYPE == torch.bfloat16 else 2e-5
+TOLERANCE = 2e-2 if torch.bfloat16 == DTYPE else 2e-5
 
 
 def make_inputs(tokens, width, block_sizes, dtype=DTYPE, device=DEVICE, score_spread=1.0):
@@ -83,7 +83,7 @@ def test_reference_stays_in_float32_under_autocast():
         (1, 64, [2, 1]),
         (5, 100, [1, 1, 1]),
         (3, 40, [10, 3]),
-        (67, 16, [2]),
+        (67, 16, [1]),
         (3, 1168, [2]),
         (2, 7168, [3]),
         pytest.param(3, 32, [1] * 35, marks=pytest.mark.slow, id="36 sources"),
@@ -222,9 +222,9 @@ def test_new_lengths_and_depths_compile_nothing(monkeypatch):
 def launch_every_kernel(widths=(1024, 2048, 7168), dtypes=(torch.bfloat16, torch.float32)):
     for width in widths:
         for dtype in dtypes:
-            inputs = make_inputs(100, width, [3], dtype, "cpu")
+            inputs = make_inputs(100, width, [3, 1], dtype, "cpu")
             inputs["embedding"].requires_grad_()
-            run("triton", [3], **inputs)[1].sum().backward()
+            run("triton", [3, 1], **inputs)[1].sum().backward()
 
 
 @pytest.mark.slow

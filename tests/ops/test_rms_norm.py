@@ -3,10 +3,11 @@ import torch
 import torch.nn.functional as F
 
 from k3lab.ops.dispatch import use_kernels
+from k3lab.ops.projections import project_jointly
 from k3lab.ops.rms_norm import rms_norm
 from tests.ops.helpers import DEVICE, DTYPE, assert_matches_float64
 
-TOLERANCE = 4e-3 if DTYPE == torch.bfloat16 else 1e-6
+TOLERANCE = 4e-3 if torch.bfloat16 == DTYPE else 1e-6
 
 
 @pytest.mark.parametrize("kernels", ["torch", "triton"])
@@ -41,6 +42,17 @@ def test_no_rows_give_a_zero_gradient(kernels):
     with use_kernels(kernels):
         rms_norm(torch.empty(0, 8, device=DEVICE), gain, 1e-5).sum().backward()
     assert gain.grad.tolist() == [0] * 8
+
+
+def test_a_projection_keeps_the_norms_input_in_place_of_its_output():
+    x, gain = torch.randn(5, 16, device=DEVICE, requires_grad=True), torch.randn(16, device=DEVICE)
+    layer = torch.nn.Linear(16, 8, bias=False, device=DEVICE)
+    with use_kernels("triton"):
+        normalised = rms_norm(x, gain, 1e-5)
+    (out,) = project_jointly(normalised, layer)
+    assert normalised.data_ptr() not in [kept.data_ptr() for kept in out.grad_fn.saved_tensors]
+    out.sum().backward()
+    torch.testing.assert_close(layer.weight.grad, normalised.sum(0).expand(8, -1))
 
 
 def test_a_gain_of_another_width_is_refused():

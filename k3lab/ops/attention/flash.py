@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from k3lab.ops import recompute
 from k3lab.ops.attention import kernels
 from k3lab.ops.attention.plan import plan, spans
 from k3lab.ops.card import card
@@ -19,9 +20,7 @@ class Tile(NamedTuple):
     step: int
     warps: int
     stages: int
-    phases: int = 2
     tma: int = 1
-    extra: dict = {}
 
 
 class Tiling(NamedTuple):
@@ -30,43 +29,44 @@ class Tiling(NamedTuple):
     key_backward: Tile
 
 
-def tiling(q: Tensor, v: Tensor) -> Tiling:
+def tiling(q: Tensor) -> Tiling:
     if q.dtype == torch.float32:
         return Tiling(*[Tile(32, 16, 4, 1)] * 3)
     if card(q.device).capability != 90:
         return Tiling(Tile(128, 32, 8, 2), Tile(64, 32, 4, 2), Tile(64, 16, 4, 2))
-    return Tiling(Tile(128, 64, 8, 3), Tile(128, 64, 8, 3), Tile(128, 32, 8, 3))
+    if q.shape[2] <= 96:
+        return Tiling(*[Tile(64, 64, 4, 3)] * 3)
+    return Tiling(Tile(128, 64, 8, 3), Tile(128, 64, 8, 3), Tile(64, 32, 4, 3))
 
 
 class FlashAttention(torch.autograd.Function):
     """Returns the output and, without a gradient, each query's largest logit as [tokens, heads]."""
 
     @staticmethod
-    def forward(
-        ctx: Any, q: Tensor, k: Tensor, shared_key: Tensor, v: Tensor, documents: Documents
-    ) -> tuple[Tensor, Tensor]:
-        q, k, shared_key, v = map(_dense_rows, (q, k, shared_key[:, None], v))
-        launch, tile = _Launcher(k, shared_key, v, documents), tiling(q, v).attend
+    def forward(ctx: Any, q: Tensor, kv: Tensor, shared_key: Tensor, documents: Documents) -> tuple[Tensor, Tensor]:
+        q, kv, shared_key = map(_dense_rows, (q, kv, shared_key[:, None]))
+        launch, tile = _Launcher(q, kv, shared_key, documents), tiling(q).attend
+        k, v = launch.parts(kv)
         out = v.new_empty(v.shape)
         log_sums, maxima = (q.new_empty(q.shape[1], len(q), dtype=torch.float32) for _ in range(2))
         launch(
             kernels.attend, tile, *map(_strided, launch.parts(q)), *_streamed(tile, k, shared_key, v), _strided(out),
             log_sums, maxima,
         )  # fmt: skip
-        ctx.documents, maxima = documents, maxima.T
-        ctx.save_for_backward(q, k, shared_key, v, out, log_sums)
+        ctx.launch, maxima = launch, maxima.T
+        recompute.save(ctx, q, kv, shared_key, out, log_sums)
         ctx.mark_non_differentiable(maxima)
-        ctx.set_materialize_grads(False)
         return out, maxima
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, out_grad: Tensor, _: None) -> tuple[Tensor, Tensor, Tensor, Tensor, None]:
-        q, k, shared_key, v, out, log_sums = ctx.saved_tensors
-        launch, tiles = _Launcher(k, shared_key, v, ctx.documents), tiling(q, v)
-        out_grad, mean_weight_grads, q_parts = _dense_rows(out_grad), torch.empty_like(log_sums), launch.parts(q)
-        q_grad, k_grad, v_grad = (x.new_empty(x.shape) for x in (q, k, v))
-        shared_key_grads = q.new_empty(q_parts[1].shape)
+    def backward(ctx: Any, out_grad: Tensor, _: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
+        q, kv, shared_key, out, log_sums = recompute.load(ctx)
+        launch, tiles = ctx.launch, tiling(q)
+        q_parts, (k, v) = launch.parts(q), launch.parts(kv)
+        out_grad, mean_weight_grads = _dense_rows(out_grad), torch.empty_like(log_sums)
+        q_grad, kv_grad, shared_key_grads = (x.new_empty(x.shape) for x in (q, kv, q_parts[1]))
+        k_grad, v_grad = launch.parts(kv_grad)
         launch(
             kernels.query_backward, tiles.query_backward, *map(_strided, q_parts),
             *_streamed(tiles.query_backward, k, shared_key, v),
@@ -77,23 +77,25 @@ class FlashAttention(torch.autograd.Function):
             kernels.key_backward, tiles.key_backward, content, shared, *map(_strided, (k, shared_key, v)), grad,
             *map(_strided, (k_grad, shared_key_grads, v_grad)), log_sums, mean_weight_grads,
         )  # fmt: skip
-        return q_grad, k_grad, shared_key_grads.sum(1), v_grad, None
+        return q_grad, kv_grad, shared_key_grads.sum(1), None
 
 
 class _Launcher:
-    def __init__(self, k: Tensor, shared_key: Tensor, v: Tensor, documents: Documents) -> None:
-        self.heads, self.documents = k.shape[1], documents
-        self.widths = k.shape[2], shared_key.shape[2], v.shape[2]
+    def __init__(self, q: Tensor, kv: Tensor, shared_key: Tensor, documents: Documents) -> None:
+        content = q.shape[2] - shared_key.shape[2]
+        self.heads, self.documents = q.shape[1], documents
+        self.widths = content, shared_key.shape[2], kv.shape[2] - content
 
-    def parts(self, q: Tensor) -> tuple[Tensor, ...]:
-        return q.split_with_sizes(self.widths[:2], 2)
+    def parts(self, x: Tensor) -> tuple[Tensor, ...]:
+        """The content channels of queries or keys, and what follows them."""
+        return x.tensor_split([self.widths[0]], 2)
 
     def __call__(self, kernel: triton.JITFunction, tile: Tile, *arguments: Any) -> None:
         of_keys = kernel is kernels.key_backward
         entries = self.documents.table(plan, of_keys, tile.rows, tile.step)
         kernel[len(entries), self.heads](
             *arguments, entries, self.documents.table(spans, of_keys), self.documents.num_tokens, *self.widths,
-            tile.rows, tile.step, tile.phases, num_warps=tile.warps, num_stages=tile.stages, **tile.extra
+            tile.rows, tile.step, num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
 
 

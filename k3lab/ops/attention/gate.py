@@ -8,6 +8,8 @@ import triton.language as tl
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from k3lab.ops.recompute import recomputable
+
 ELEMENTS_PER_PROGRAM = 2048
 
 
@@ -41,14 +43,22 @@ def gate_backward(
     tl.store(logits_grad + offsets, grad * (1.0 - gate) * value, inside)
 
 
-class SigmoidGate(torch.autograd.Function):
+def sigmoid_gate(x: Tensor, logits: Tensor) -> Tensor:
+    x, logits = x.contiguous(), logits.contiguous()
+    return recomputable(_SigmoidGate.apply(x, logits), _gated, x, logits)
+
+
+def _gated(x: Tensor, logits: Tensor) -> Tensor:
+    out = torch.empty_like(x, dtype=torch.result_type(x, logits))
+    _launch(gate_forward, x, logits, out)
+    return out
+
+
+class _SigmoidGate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, logits: Tensor) -> Tensor:
-        x, logits = x.contiguous(), logits.contiguous()
-        out = torch.empty_like(x, dtype=torch.result_type(x, logits))
-        _launch(gate_forward, x, logits, out)
         ctx.save_for_backward(x, logits)
-        return out
+        return _gated(x, logits)
 
     @staticmethod
     @once_differentiable

@@ -71,41 +71,14 @@ def _read_plan(plan: tl.tensor, spans: tl.tensor, tokens: tl.tensor, ROWS: tl.co
 
 
 @triton.jit
-def _steps(
-    first: tl.tensor,
-    clear_from: tl.tensor,
-    clear_to: tl.tensor,
-    end: tl.tensor,
-    PHASE: tl.constexpr,
-    PHASES: tl.constexpr,
-):
-    if PHASES == 1:
-        low, high = first, end
-    elif PHASE == 0:
-        low, high = clear_from, clear_to
-    else:
-        low, high = first, end - (clear_to - clear_from)
-    return low, high
-
-
-@triton.jit
-def _position(at, clear_from, clear_to, PHASE: tl.constexpr, STEP: tl.constexpr):
-    if PHASE == 1:
-        at = tl.where(at < clear_from, at, at + (clear_to - clear_from))
-    return tl.multiple_of(at, STEP)
-
-
-@triton.jit
-def _hide(products, at, clear_from, clear_to, low, high, PHASE: tl.constexpr, PHASES: tl.constexpr) -> tl.tensor:
-    if PHASES == 1:
-        if (at < clear_from) | (at >= clear_to):
-            other = tl.arange(0, products.shape[1])[None, :]
-            products = tl.where(
-                (other >= (low - at)[:, None]) & (other < (high - at)[:, None]), products, -float("inf")
-            )
-    elif PHASE == 1:
-        other = tl.arange(0, products.shape[1])[None, :]
-        products = tl.where((other >= (low - at)[:, None]) & (other < (high - at)[:, None]), products, -float("inf"))
+def _hide(
+    products: tl.tensor, at: tl.tensor, clear_from: tl.tensor, clear_to: tl.tensor, low: tl.tensor, high: tl.tensor
+) -> tl.tensor:
+    """-inf where a row does not meet the streamed token. One loop with this branch beats a masked and a clear loop."""
+    if (at < clear_from) | (at >= clear_to):
+        streamed = tl.arange(0, products.shape[1])[None, :]
+        meets = (streamed >= (low - at)[:, None]) & (streamed < (high - at)[:, None])
+        products = tl.where(meets, products, -float("inf"))
     return products
 
 
@@ -127,7 +100,6 @@ def attend(
     VALUE: tl.constexpr,
     ROWS: tl.constexpr,
     STEP: tl.constexpr,
-    PHASES: tl.constexpr,
 ) -> None:
     scale: tl.constexpr = (CONTENT + SHARED) ** -0.5 * LOG2_E
     head = tl.program_id(1)
@@ -139,20 +111,17 @@ def attend(
     total = tl.zeros((ROWS,), tl.float32)
     mixture = tl.zeros((ROWS, padded(VALUE)), tl.float32)
 
-    for phase in tl.static_range(PHASES):
-        begin, stop = _steps(first, clear_from, clear_to, end, phase, PHASES)
-        for step in range(begin, stop, STEP):
-            at = _position(step, clear_from, clear_to, phase, STEP)
-            products = _dot(content, _load(k, at, head, tokens, STEP, CONTENT).T)
-            products = _dot(shared, _load(shared_key, at, 0, tokens, STEP, SHARED).T, products)
-            products = _hide(products, at, clear_from, clear_to, low, high, phase, PHASES)
-            new_maximum = tl.maximum(maximum, tl.max(products, 1) * scale)
-            weights = tl.exp2(products * scale - new_maximum[:, None])
-            fade = tl.exp2(maximum - new_maximum)
-            total = total * fade + tl.sum(weights, 1)
-            values = _load(v, at, head, tokens, STEP, VALUE)
-            mixture = _dot(weights.to(values.dtype), values, mixture * fade[:, None])
-            maximum = new_maximum
+    for at in range(first, end, STEP):
+        products = _dot(content, _load(k, at, head, tokens, STEP, CONTENT).T)
+        products = _dot(shared, _load(shared_key, at, 0, tokens, STEP, SHARED).T, products)
+        products = _hide(products, at, clear_from, clear_to, low, high)
+        new_maximum = tl.maximum(maximum, tl.max(products, 1) * scale)
+        weights = tl.exp2(products * scale - new_maximum[:, None])
+        fade = tl.exp2(maximum - new_maximum)
+        total = total * fade + tl.sum(weights, 1)
+        values = _load(v, at, head, tokens, STEP, VALUE)
+        mixture = _dot(weights.to(values.dtype), values, mixture * fade[:, None])
+        maximum = new_maximum
 
     _store(out, start, head, tokens, mixture * (1.0 / total)[:, None], VALUE)
     row = start + tl.arange(0, ROWS)
@@ -181,7 +150,6 @@ def query_backward(
     VALUE: tl.constexpr,
     ROWS: tl.constexpr,
     STEP: tl.constexpr,
-    PHASES: tl.constexpr,
 ) -> None:
     """Also leaves each query's Σ p · dp in `mean_weight_grads`, for `key_backward`."""
     scale: tl.constexpr = (CONTENT + SHARED) ** -0.5
@@ -197,19 +165,16 @@ def query_backward(
     content_grad = tl.zeros(content.shape, tl.float32)
     shared_grad = tl.zeros(shared.shape, tl.float32)
 
-    for phase in tl.static_range(PHASES):
-        begin, stop = _steps(first, clear_from, clear_to, end, phase, PHASES)
-        for step in range(begin, stop, STEP):
-            at = _position(step, clear_from, clear_to, phase, STEP)
-            keys = _load(k, at, head, tokens, STEP, CONTENT)
-            shared_keys = _load(shared_key, at, 0, tokens, STEP, SHARED)
-            products = _dot(shared, shared_keys.T, _dot(content, keys.T))
-            weight_grads = _dot(grad, _load(v, at, head, tokens, STEP, VALUE).T)
-            products = _hide(products, at, clear_from, clear_to, low, high, phase, PHASES)
-            weights = tl.exp2(products * (scale * LOG2_E) - log_sum[:, None])
-            logit_grads = (weights * (weight_grads - mean_weight_grad[:, None])).to(keys.dtype)
-            content_grad = _dot(logit_grads, keys, content_grad)
-            shared_grad = _dot(logit_grads, shared_keys, shared_grad)
+    for at in range(first, end, STEP):
+        keys = _load(k, at, head, tokens, STEP, CONTENT)
+        shared_keys = _load(shared_key, at, 0, tokens, STEP, SHARED)
+        products = _dot(shared, shared_keys.T, _dot(content, keys.T))
+        weight_grads = _dot(grad, _load(v, at, head, tokens, STEP, VALUE).T)
+        products = _hide(products, at, clear_from, clear_to, low, high)
+        weights = tl.exp2(products * (scale * LOG2_E) - log_sum[:, None])
+        logit_grads = (weights * (weight_grads - mean_weight_grad[:, None])).to(keys.dtype)
+        content_grad = _dot(logit_grads, keys, content_grad)
+        shared_grad = _dot(logit_grads, shared_keys, shared_grad)
 
     _store(q_content_grad, start, head, tokens, content_grad * scale, CONTENT)
     _store(q_shared_grad, start, head, tokens, shared_grad * scale, SHARED)
@@ -236,8 +201,6 @@ def key_backward(
     VALUE: tl.constexpr,
     ROWS: tl.constexpr,
     STEP: tl.constexpr,
-    PHASES: tl.constexpr,
-    ORDER: tl.constexpr = 0,
 ) -> None:
     """`shared_key_grads` gets each head's share of the shared key's gradient."""
     scale: tl.constexpr = (CONTENT + SHARED) ** -0.5
@@ -252,29 +215,21 @@ def key_backward(
     shared_grad = tl.zeros(shared_keys.shape, tl.float32)
     value_grad = tl.zeros(values.shape, tl.float32)
 
-    for phase in tl.static_range(PHASES):
-        begin, stop = _steps(first, clear_from, clear_to, end, phase, PHASES)
-        for step in range(begin, stop, STEP):
-            at = _position(step, clear_from, clear_to, phase, STEP)
-            content = _load(q_content, at, head, tokens, STEP, CONTENT)
-            shared = _load(q_shared, at, head, tokens, STEP, SHARED)
-            grad = _load(out_grad, at, head, tokens, STEP, VALUE)
-            query = at + tl.arange(0, STEP)
-            log_sum = tl.load(log_sums + query, query < tokens, other=0.0)
-            mean_weight_grad = tl.load(mean_weight_grads + query, query < tokens, other=0.0)
-            products = _dot(shared_keys, shared.T, _dot(keys, content.T))
-            if ORDER == 1:
-                weight_grads = _dot(values, grad.T)
-            products = _hide(products, at, clear_from, clear_to, low, high, phase, PHASES)
-            weights = tl.exp2(products * (scale * LOG2_E) - log_sum[None, :])
-            if ORDER == 0:
-                value_grad = _dot(weights.to(grad.dtype), grad, value_grad)
-                weight_grads = _dot(values, grad.T)
-            logit_grads = (weights * (weight_grads - mean_weight_grad[None, :])).to(content.dtype)
-            if ORDER == 1:
-                value_grad = _dot(weights.to(grad.dtype), grad, value_grad)
-            content_grad = _dot(logit_grads, content, content_grad)
-            shared_grad = _dot(logit_grads, shared, shared_grad)
+    for at in range(first, end, STEP):
+        content = _load(q_content, at, head, tokens, STEP, CONTENT)
+        shared = _load(q_shared, at, head, tokens, STEP, SHARED)
+        grad = _load(out_grad, at, head, tokens, STEP, VALUE)
+        query = at + tl.arange(0, STEP)
+        log_sum = tl.load(log_sums + query, query < tokens, other=0.0)
+        mean_weight_grad = tl.load(mean_weight_grads + query, query < tokens, other=0.0)
+        products = _dot(shared_keys, shared.T, _dot(keys, content.T))
+        weight_grads = _dot(values, grad.T)
+        products = _hide(products, at, clear_from, clear_to, low, high)
+        weights = tl.exp2(products * (scale * LOG2_E) - log_sum[None, :])
+        logit_grads = (weights * (weight_grads - mean_weight_grad[None, :])).to(content.dtype)
+        value_grad = _dot(weights.to(grad.dtype), grad, value_grad)
+        content_grad = _dot(logit_grads, content, content_grad)
+        shared_grad = _dot(logit_grads, shared, shared_grad)
 
     _store(k_grad, start, head, tokens, content_grad * scale, CONTENT)
     _store(shared_key_grads, start, head, tokens, shared_grad * scale, SHARED)

@@ -60,7 +60,8 @@ def causal_attention(
             part.transpose(1, 2) for part in batched(x if x.shape[2] == width else F.pad(x, (0, width - x.shape[2])))
         ]
 
-    query_batches, key_batches = by_head(q), by_head(whole_keys(k, shared_key))
+    keys = torch.cat([k, shared_key[:, None].expand(-1, k.shape[1], -1)], -1)
+    query_batches, key_batches = by_head(q), by_head(keys)
     outputs = [
         F.scaled_dot_product_attention(*batch, is_causal=True, scale=scale).transpose(1, 2).flatten(0, 1)
         for batch in zip(query_batches, key_batches, by_head(v), strict=True)
@@ -70,10 +71,6 @@ def causal_attention(
         return out, None
     maxima = torch.cat([row_maxima(*batch) for batch in zip(query_batches, key_batches, strict=True)])
     return out, largest_by_head(maxima[batches.slots] * scale, token_mask)
-
-
-def whole_keys(k: Tensor, shared_key: Tensor) -> Tensor:
-    return torch.cat([k, shared_key[:, None].expand(-1, k.shape[1], -1)], -1)
 
 
 @torch.no_grad()

@@ -116,11 +116,10 @@ def mix_blocks(
     COLUMNS: tl.constexpr,
     SITES: tl.constexpr,
     STAGES: tl.constexpr,
-    VECTOR: tl.constexpr,
 ) -> None:
     """`mixtures` gets the group's members from `first_kept` on; `normalised` gets the first one after its RMSNorm."""
     token = tl.program_id(0).to(tl.int64)
-    member, column = tl.arange(0, SITES)[:, None], tl.max_contiguous(tl.arange(0, COLUMNS), VECTOR)[None, :]
+    member, column = tl.arange(0, SITES)[:, None], tl.arange(0, COLUMNS)[None, :]
     site = first_site + tl.minimum(member, group_size - 1)
     log_sum = tl.load(statistic(statistics, BLOCKS_LOG_SUM, site, token, tokens))
     mixture = tl.zeros((SITES, COLUMNS), tl.float32)
@@ -154,9 +153,8 @@ def merge_partial(
     eps: tl.tensor,
     WIDTH: tl.constexpr,
     COLUMNS: tl.constexpr,
-    VECTOR: tl.constexpr,
 ) -> None:
-    token, column = tl.program_id(0).to(tl.int64), tl.max_contiguous(tl.arange(0, COLUMNS), VECTOR)
+    token, column = tl.program_id(0).to(tl.int64), tl.arange(0, COLUMNS)
     offsets, inside = token * WIDTH + column, column < WIDTH
     mixture = tl.load(blocks_mixture + offsets, inside, other=0.0).to(tl.float32)
     blocks_log_sum = tl.load(statistic(statistics, BLOCKS_LOG_SUM, site, token, tokens))

@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,6 +16,14 @@ from k3lab.ops.card import card
 from k3lab.ops.projections import matmul_into
 
 
+class BlockGradient(NamedTuple):
+    """A block's gradient from the sites at `first_site` and after."""
+
+    grad: Tensor
+    product_grads: Tensor  # [tokens, sites or a few more]: of each site's query · block
+    first_site: int
+
+
 @dataclass
 class Ledger:
     """What the sites of one pass tell each other: a few numbers per token, and in backward their mixture gradients."""
@@ -25,6 +33,10 @@ class Ledger:
     statistics: Tensor  # [sites, forward.STATISTICS, tokens]
     mixture_grad_addresses: Tensor  # [sites]
     mixture_grads: list[Tensor] = field(default_factory=list)
+    begun: BlockGradient | None = None  # of the next block that backward will reach
+
+    def forget_gradients(self) -> None:
+        self.mixture_grads, self.begun = [], None
 
 
 class FusedDepthStream(DepthStream):
@@ -59,8 +71,8 @@ class FusedDepthStream(DepthStream):
 
     def _open_block(self, output: Tensor, partial: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
         """The site's normalised mixture, the block just finished, and at the last site the mixture itself."""
-        index, sites, (tokens, width) = len(self.blocks), len(self.queries), output.shape
-        block, tiles = self._block_storage[index].detach(), tiling(width).finish_block
+        index, sites, tokens = len(self.blocks), len(self.queries), len(output)
+        block, tiles = self._block_storage[index].detach(), tiling(output).finish_block
         forward.finish_block[-(-tokens // tiles["ROWS"]), -(-(sites - self.site) // tiles["SITES"])](
             output, partial, block, self._parameters, self._ledger.scores[index], self._ledger.statistics,
             tokens, sites, self.site, self.eps, **tiles,
@@ -73,10 +85,10 @@ class FusedDepthStream(DepthStream):
         """The site's normalised mixture and the new partial sum."""
         if not self._blocks_mixtures:
             self._mix_blocks(len(self.blocks), None, keep_first=True)
-        tokens, width = output.shape
-        normalised, tiles = torch.empty_like(output), tiling(width).merge_partial
+        tokens = len(output)
+        normalised, tiles = torch.empty_like(output), tiling(output).merge_partial
         total = output if partial is None else torch.empty_like(output)
-        forward.merge_partial[(-(-tokens // tiles.get("ROWS", 1)),)](
+        forward.merge_partial[(tokens,)](
             output, partial, total, self._blocks_mixtures.pop(0), self._parameters, self._ledger.statistics,
             normalised, tokens, self.site, self.eps, **tiles,
         )  # fmt: skip
@@ -89,7 +101,7 @@ class FusedDepthStream(DepthStream):
         mixtures = self._block_storage.new_empty(group_size - first_kept, tokens, width)
         forward.mix_blocks[(tokens,)](
             self._block_storage, self._ledger.scores, self._parameters, self._ledger.statistics, mixtures, normalised,
-            tokens, sites, num_blocks, self.site, first_kept, group_size, self.eps, **tiling(width).mix_blocks,
+            tokens, sites, num_blocks, self.site, first_kept, group_size, self.eps, **tiling(mixtures).mix_blocks,
         )  # fmt: skip
         self._blocks_mixtures = list(mixtures.unbind())
 
@@ -110,7 +122,8 @@ class _Site(torch.autograd.Function):
         normalised, total, mixture = (stream._open_block if opens_block else stream._continue_block)(output, partial)
         ctx.site, ctx.ledger, ctx.block = stream.site, stream._ledger, len(stream.blocks) if opens_block else None
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(normalised, total, parameters)
+        previous = stream.blocks[-1].detach() if opens_block and len(stream.blocks) % 2 else None
+        ctx.save_for_backward(normalised, total, previous, parameters)
         return normalised, total, parameters, mixture
 
     @staticmethod
@@ -122,14 +135,15 @@ class _Site(torch.autograd.Function):
         parameter_grads: Tensor | None,
         direct_mixture_grad: Tensor | None,
     ) -> tuple[Tensor, Tensor | None, Tensor, None]:
-        normalised, total, parameters = ctx.saved_tensors
+        normalised, total, previous, parameters = ctx.saved_tensors
         ledger, (tokens, width) = ctx.ledger, total.shape
         if parameter_grads is None:  # The last site that this backward pass reaches.
-            parameter_grads, ledger.mixture_grads = torch.zeros_like(parameters), []
+            parameter_grads = torch.zeros_like(parameters)
+            ledger.forget_gradients()
         if normalised_grad is None:
             normalised_grad = torch.zeros_like(normalised)
 
-        tiles = tiling(width)
+        tiles = tiling(total)
         programs = min(tokens, card(total.device).multiprocessors * tiles.residents)
         mixture_grad, shares = torch.empty_like(total), parameters.new_empty(programs, 2, width)
         partial, later_grad, grad = None, None, None
@@ -144,25 +158,35 @@ class _Site(torch.autograd.Function):
         ledger.mixture_grads.append(mixture_grad)
 
         if grad is None:
-            grad = _block_backward(total, ctx.block, ctx.site, parameter_grads, ledger)
+            grad = _block_backward(total, previous, ctx.block, ctx.site, parameter_grads, ledger)
             if total_grad is not None:
                 grad += total_grad
         if ctx.site == 0 or not ctx.needs_input_grad[2]:
-            ledger.mixture_grads = []
+            ledger.forget_gradients()
         return grad, grad if ctx.needs_input_grad[1] else None, parameter_grads, None
 
 
-def _block_backward(block: Tensor, index: int, first_site: int, parameter_grads: Tensor, ledger: Ledger) -> Tensor:
-    """The block's gradient. Also adds its share to the gradients of its readers' queries."""
-    readers, (tokens, width) = len(ledger.mixture_grads), block.shape
-    grad, tiles = torch.empty_like(block), tiling(width).block_backward
-    product_grads = block.new_empty(tokens, -(-readers // 8) * 8)  # cuBLAS is fast only on rows of 16 bytes.
-    backward.block_backward[(-(-tokens // tiles.get("ROWS", 1)),)](
-        block, ledger.scores[index], ledger.queries, ledger.statistics, ledger.mixture_grad_addresses, grad,
-        product_grads, product_grads.stride(0), tokens, len(parameter_grads), first_site, readers, **tiles,
+def _block_backward(
+    block: Tensor, previous: Tensor | None, index: int, first_site: int, parameter_grads: Tensor, ledger: Ledger
+) -> Tensor:
+    """The block's gradient. Adds its share to its readers' queries, and begins the gradient of `previous`."""
+    sites, tokens = len(parameter_grads), len(block)
+    end_site = first_site + len(ledger.mixture_grads)
+
+    def unwritten(site: int) -> BlockGradient:
+        # Rows of whole 16 bytes, or cuBLAS is slow.
+        return BlockGradient(torch.empty_like(block), block.new_empty(tokens, -(-sites // 8) * 8), site)
+
+    begun, ledger.begun = ledger.begun, None if previous is None else unwritten(first_site)
+    grad, product_grads, done_from = begun or unwritten(end_site)
+    for_previous = (previous, ledger.scores[index - 1], *ledger.begun[:2]) if ledger.begun else (None,) * 4
+    backward.block_backward[(tokens,)](
+        block, ledger.scores[index], grad, product_grads, *for_previous, ledger.queries, ledger.statistics,
+        ledger.mixture_grad_addresses, product_grads.stride(0), tokens, sites, first_site, done_from,
+        BEGUN=begun is not None, **tiling(block).block_backward,
     )  # fmt: skip
     query_grads = matmul_into(torch.float32, product_grads.T, block)
-    parameter_grads[first_site : first_site + readers, 0].add_(query_grads[:readers])
+    parameter_grads[first_site:end_site, 0].add_(query_grads[first_site:end_site])
     return grad
 
 

@@ -3,6 +3,8 @@
 from functools import cache
 from typing import NamedTuple
 
+from torch import Tensor
+
 MAX_WIDTH = 8192
 SITES_PER_PASS = 4
 
@@ -16,18 +18,25 @@ class Tiling(NamedTuple):
     residents: int  # programs of site_backward on each multiprocessor
 
 
+def tiling(x: Tensor) -> Tiling:
+    return _tiling(x.shape[-1], x.element_size())
+
+
 @cache
-def tiling(width: int) -> Tiling:
+def _tiling(width: int, element_size: int) -> Tiling:
     columns = max(16, 1 << (width - 1).bit_length())
-    # A warp covers 256 channels with one 16-byte load per thread.
-    warps = min(max(1, columns // 512), 16)
-    row = {"WIDTH": width, "COLUMNS": columns, "num_warps": warps, "VECTOR": 8}
-    stages = 3 if columns <= 2048 else 1
+
+    def row(channels_per_thread: int) -> dict[str, int]:
+        return {"WIDTH": width, "COLUMNS": columns, "num_warps": min(max(1, columns // (32 * channels_per_thread)), 16)}
+
+    # Loads run ahead through shared memory where the smallest card has room for them.
+    pipelined = {"STAGES": 3 if columns <= 2048 else 1}
+    scored = {"ROWS": 64, "COLUMNS": min(columns, 64), "SITES": 32, "num_stages": 8 // element_size}
     return Tiling(
-        finish_block={"WIDTH": width, "ROWS": 64, "COLUMNS": min(columns, 64), "SITES": 32, "num_stages": 3},
-        mix_blocks=row | {"SITES": SITES_PER_PASS, "STAGES": stages},
-        merge_partial=row,
-        site_backward=row | {"STAGES": stages},
-        block_backward=row | {"STAGES": stages},
-        residents=16 // warps,
+        finish_block={"WIDTH": width} | scored,
+        mix_blocks=row(16) | pipelined | {"SITES": SITES_PER_PASS},
+        merge_partial=row(16),
+        site_backward=row(8) | pipelined,
+        block_backward=row(16) | pipelined,
+        residents=16 // row(8)["num_warps"],
     )

@@ -16,6 +16,6 @@ def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
     if not use_triton("rms_norm", x, too_wide):
         return reference.rms_norm(x, gain, eps)
 
-    from k3lab.ops.rms_norm.kernels import FusedRMSNorm
+    from k3lab.ops.rms_norm import kernels
 
-    return FusedRMSNorm.apply(x, gain, eps)
+    return kernels.rms_norm(x, gain, eps)

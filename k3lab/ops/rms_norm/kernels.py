@@ -4,7 +4,7 @@ A program holds a few whole rows. In backward a fixed number of programs stride 
 and each sums its own gradient of the gain.
 """
 
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from k3lab.ops.card import card
+from k3lab.ops.recompute import recomputable
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -74,17 +75,24 @@ def _tile(width: int) -> dict[str, int]:
     return {"WIDTH": width, "ROWS": max(1, 2048 // columns), "COLUMNS": columns, "num_warps": max(4, columns // 512)}
 
 
-class FusedRMSNorm(torch.autograd.Function):
+def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
+    rows, gain = x.reshape(-1, len(gain)), gain.contiguous()
+    rows = rows if rows.stride(1) == 1 else rows.contiguous()
+    return recomputable(_RMSNorm.apply(rows, gain, eps), partial(_normalised, eps=eps), rows, gain).view(x.shape)
+
+
+def _normalised(x: Tensor, gain: Tensor, eps: float) -> Tensor:
+    out, tile = x.new_empty(x.shape), _tile(len(gain))
+    rms_norm_forward[(-(-len(x) // tile["ROWS"]),)](x, gain, out, x.stride(0), len(x), eps, **tile)
+    return out
+
+
+class _RMSNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, gain: Tensor, eps: float) -> Tensor:
-        out, gain = x.new_empty(x.shape), gain.contiguous()
-        x = x.reshape(-1, len(gain))
-        x = x if x.stride(1) == 1 else x.contiguous()
-        tile = _tile(len(gain))
-        rms_norm_forward[(-(-len(x) // tile["ROWS"]),)](x, gain, out, x.stride(0), len(x), eps, **tile)
         ctx.eps = eps
         ctx.save_for_backward(x, gain)
-        return out
+        return _normalised(x, gain, eps)
 
     @staticmethod
     @once_differentiable
