@@ -12,6 +12,7 @@ from k3lab.model.context import Context, ExpertCounts
 from k3lab.model.feed_forward import GatedFeedForward
 from k3lab.model.layers import RMSNorm, linear
 from k3lab.ops.experts import routed_experts
+from k3lab.ops.projections import project
 from k3lab.ops.routing import Routing, count_routing, route
 
 
@@ -32,9 +33,11 @@ class LatentMoE(nn.Module):
         self.shared_experts = GatedFeedForward(config, shared_size) if shared_size else None
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        mixed = self.experts(self.latent_down(x), self.router(x, context))
-        routed = self.latent_up(self.latent_norm(mixed))
-        return routed if self.shared_experts is None else routed + self.shared_experts(x, context)
+        shared = self.shared_experts
+        latent, *branches = project(x, self.latent_down, *([shared.gate_proj, shared.up_proj] if shared else []))
+        mixed = self.experts(latent, self.router(x, context))
+        (routed,) = project(self.latent_norm(mixed), self.latent_up)
+        return routed + shared.finish(*branches) if shared else routed
 
 
 class Router(nn.Module):

@@ -9,7 +9,7 @@ from k3lab.ops.dispatch import use_kernels
 from tests.ops.compile_for import CARDS, assert_fits
 from tests.ops.helpers import DEVICE, DTYPE, assert_matches_float64, relative_error
 
-TOLERANCE = 1e-2 if DTYPE == torch.bfloat16 else 1e-5
+TOLERANCE = 1e-2 if torch.bfloat16 == DTYPE else 1e-5
 
 
 @pytest.fixture(params=["torch", "triton"])

@@ -71,6 +71,12 @@ def test_matches_a_loop_over_experts(kernels, sizes, caps):
     assert_matches_the_loop(*make_layer(*sizes), caps)
 
 
+def test_programs_that_take_several_tiles_each_match_the_loop(monkeypatch):
+    monkeypatch.setattr("k3lab.ops.experts.function.card", lambda _: Card(80, 0, multiprocessors=1))
+    with use_kernels("triton"):
+        assert_matches_the_loop(*make_layer(150, 3, 2, 16, 16))
+
+
 def test_reference_is_exact_in_float64():
     assert_matches_the_loop(*make_layer(200, 7, 3, 10, 6, torch.float64))
 
@@ -155,7 +161,9 @@ def test_mismatched_shapes_are_refused():
     [
         ((5001, 128, 8, 512, 384), torch.bfloat16),
         ((1001, 896, 16, 128, 128), torch.bfloat16),
-        ((1001, 8, 2, 200, 136), torch.float32),
+        ((20001, 8, 2, 64, 48), torch.bfloat16),
+        ((20001, 8, 2, 400, 136), torch.bfloat16),
+        ((9001, 8, 2, 200, 136), torch.float32),
     ],
     ids=str,
 )

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 from k3lab.ops.dispatch import use_kernels
 from k3lab.ops.glu import glu, reference
+from k3lab.ops.projections import project_jointly
 from tests.ops.compile_for import CARDS, assert_fits
 from tests.ops.helpers import DEVICE, DTYPE, assert_matches_float64
 
@@ -41,6 +42,16 @@ def test_kernels_take_transposed_inputs():
     inputs = {name: torch.randn(9, 20, device=DEVICE, dtype=DTYPE).T for name in ("gate", "up")}
     with use_kernels("triton"):
         assert_matches_float64(partial(glu, caps=CAPS), partial(reference.glu, caps=CAPS), inputs, TOLERANCE[DTYPE])
+
+
+def test_a_following_projection_recomputes_the_activation_instead_of_keeping_it():
+    gate, up = (torch.randn(9, 16, device=DEVICE, dtype=DTYPE, requires_grad=True) for _ in range(2))
+    down = torch.nn.Linear(16, 8, bias=False, device=DEVICE, dtype=DTYPE)
+    with use_kernels("triton"):
+        hidden = glu(gate, up, CAPS)
+    (out,) = project_jointly(hidden, down)
+    assert hidden.data_ptr() not in [tensor.data_ptr() for tensor in out.grad_fn.saved_tensors]
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), down.weight) for y in (out, down(hidden))))
 
 
 def test_unequal_branches_are_refused():

@@ -51,7 +51,7 @@ def test_kernels_match_float64(tokens, num_experts, top_k, renormalize):
             {"x": x, "weight": weight},
         )
     assert errors.pop("output 0") == 0
-    assert max(errors.pop("dx"), errors.pop("dweight")) < (6e-3 if DTYPE == torch.bfloat16 else 1e-5)
+    assert max(errors.pop("dx"), errors.pop("dweight")) < (6e-3 if torch.bfloat16 == DTYPE else 1e-5)
     assert max(errors.values()) < 1e-5, errors
 
 

@@ -9,7 +9,7 @@ from torch.autograd.function import once_differentiable
 from k3lab.ops.card import card
 from k3lab.ops.experts import kernels
 from k3lab.ops.experts.sorting import Rows, sort_by_expert
-from k3lab.ops.experts.tiles import Tile, choose_tiles
+from k3lab.ops.experts.tiles import PROGRAMS_PER_MULTIPROCESSOR, Tile, choose_tiles
 from k3lab.ops.glu import Caps
 
 
@@ -31,13 +31,13 @@ class RoutedExperts(torch.autograd.Function):
 
         hidden = x.new_empty(num_rows, hidden_size)
         gate_up = x.new_empty(num_rows, 2, hidden_size) if grad_enabled and any(ctx.needs_input_grad) else None
-        kernels.expert_hidden[_grid(tiles.hidden, num_rows, hidden_size)](
-            x, gate_proj, up_proj, hidden, gate_up, rows.tokens, rows.weights, rows.owners,
+        kernels.expert_hidden[_persistent_grid(tiles.hidden, hidden)](
+            x, gate_proj, up_proj, hidden, gate_up, rows.tokens, rows.weights, rows.owners, rows.used,
             width, hidden_size, *ctx.caps, **tiles.hidden._asdict(),
         )  # fmt: skip
         outputs = x.new_empty(num_rows, width)
-        kernels.expert_output[_grid(tiles.output, num_rows, width)](
-            hidden, down_proj, outputs, rows.owners, width, hidden_size, **tiles.output._asdict()
+        kernels.expert_output[_persistent_grid(tiles.output, outputs)](
+            hidden, down_proj, outputs, rows.owners, rows.used, width, hidden_size, **tiles.output._asdict()
         )
         ctx.save_for_backward(x, gate_proj, up_proj, down_proj, gate_up, *rows)
         return _sum_per_token(outputs, rows)
@@ -67,15 +67,21 @@ class RoutedExperts(torch.autograd.Function):
             _matrix_gradients(both, d_gate_up, x, rows, tiles.matrix_backward)
         if wants_x:
             d_rows = x.new_empty(num_rows, width)
-            kernels.expert_input_backward[_grid(tiles.input_backward, num_rows, width)](
-                d_gate_up, gate_proj, up_proj, d_rows, rows.owners, width, hidden_size, **tiles.input_backward._asdict()
-            )
+            kernels.expert_input_backward[_persistent_grid(tiles.input_backward, d_rows)](
+                d_gate_up, gate_proj, up_proj, d_rows, rows.owners, rows.used,
+                width, hidden_size, **tiles.input_backward._asdict(),
+            )  # fmt: skip
             d_x = _sum_per_token(d_rows, rows)
         return d_x, None, d_weights, d_gate_proj, d_up_proj, d_down_proj, None, None
 
 
 def _grid(tile: Tile, num_rows: int, num_columns: int) -> tuple[int]:
     return (-(-num_rows // tile.BLOCK_M) * -(-num_columns // tile.BLOCK_N),)
+
+
+def _persistent_grid(tile: Tile, result: Tensor) -> tuple[int]:
+    (most_tiles,) = _grid(tile, *result.shape)
+    return (min(most_tiles, PROGRAMS_PER_MULTIPROCESSOR * card(result.device).multiprocessors),)
 
 
 def _matrix_gradients(out: Tensor, by_row: Tensor, by_token: Tensor, rows: Rows, tile: Tile) -> None:

@@ -1,8 +1,11 @@
 """The experts' grouped matrix products in Triton, over rows sorted by expert and padded to whole tiles.
 
-A program computes one BLOCK_M × BLOCK_N tile of a result. Programs that share rows are neighbours, so the rows come
-from cache. Tokens are gathered as they are loaded and the activation is applied to the accumulator, so neither makes
-a pass of its own. The router weight scales the hidden row, which is why no expert's output has to be kept.
+Results are computed in BLOCK_M × BLOCK_N tiles, numbered so that neighbours share rows and find them in cache. Tokens
+are gathered as they are loaded and the activation is applied to each tile, so neither makes a pass of its own. The
+router weight scales the hidden row, which is why no expert's output has to be kept.
+
+The inner dimensions are short, so most kernels are persistent: a program takes tile after tile in one flattened loop,
+loading the next while it stores the last. `used_ptr` points to the number of rows in use, which the host never learns.
 """
 
 import triton
@@ -10,6 +13,8 @@ import triton.language as tl
 
 from k3lab.ops.experts.sorting import TILE_ROWS
 from k3lab.ops.glu.kernels import activate
+
+SLICE_ROWS = tl.constexpr(32)
 
 
 @triton.jit
@@ -19,14 +24,22 @@ def _below(index: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> tl.tens
 
 
 @triton.jit
-def _row_tile(
-    owners_ptr: tl.tensor, SIZE: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """This program's expert, its rows, and which block of the result's SIZE columns it has."""
+def _block(
+    ptr: tl.tensor, row: tl.tensor, column: tl.tensor, STRIDE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+) -> tl.tensor:
+    """Pointers to a block of a matrix. Only the corner's offset needs 64 bits, which saves many registers."""
+    within = tl.arange(0, ROWS)[:, None] * STRIDE + tl.arange(0, COLUMNS)[None, :]
+    return ptr + tl.cast(row, tl.int64) * STRIDE + column + within
+
+
+@triton.jit
+def _locate(
+    tile: tl.tensor, owners_ptr: tl.tensor, SIZE: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """A tile's expert, first row and first column, and which of its columns lie within the result's SIZE."""
     across: tl.constexpr = (SIZE + BLOCK_N - 1) // BLOCK_N
-    first_row = (tl.program_id(0) // across).to(tl.int64) * BLOCK_M
-    expert = tl.load(owners_ptr + first_row // TILE_ROWS).to(tl.int64)
-    return expert, first_row + tl.arange(0, BLOCK_M)[:, None], tl.program_id(0) % across
+    row, column = tile // across * BLOCK_M, tile % across * BLOCK_N
+    return tl.load(owners_ptr + row // TILE_ROWS), row, column, _below(column + tl.arange(0, BLOCK_N), SIZE, BLOCK_N)
 
 
 @triton.jit
@@ -37,54 +50,49 @@ def _dot(left: tl.tensor, right: tl.tensor, total: tl.tensor) -> tl.tensor:
 @triton.jit
 def expert_hidden(
     x_ptr: tl.tensor, gate_proj_ptr: tl.tensor, up_proj_ptr: tl.tensor, hidden_ptr: tl.tensor, gate_up_ptr: tl.tensor,
-    tokens_ptr: tl.tensor, weights_ptr: tl.tensor, owners_ptr: tl.tensor,
+    tokens_ptr: tl.tensor, weights_ptr: tl.tensor, owners_ptr: tl.tensor, used_ptr: tl.tensor,
     WIDTH: tl.constexpr, HIDDEN: tl.constexpr, GATE_CAP: tl.constexpr, UP_CAP: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
     """hidden = weight · glu(gate, up), where gate and up are one product of twice the tile's width."""
-    expert, rows, block = _row_tile(owners_ptr, HIDDEN, BLOCK_M, BLOCK_N)
-    tokens, weights = tl.load(tokens_ptr + rows).to(tl.int64), tl.load(weights_ptr + rows)
-    if expert < 0:
-        return
-    both = tl.arange(0, 2 * BLOCK_N)[None, :]
-    units = block * BLOCK_N + both % BLOCK_N
-    proj_ptr = tl.where(both < BLOCK_N, gate_proj_ptr, up_proj_ptr) + (expert * HIDDEN + units) * WIDTH
-    total = tl.zeros((BLOCK_M, 2 * BLOCK_N), tl.float32)
-    for first in range(0, WIDTH, BLOCK_K):
-        inner = first + tl.arange(0, BLOCK_K)
-        inside = _below(inner, WIDTH, BLOCK_K)
-        x = tl.load(x_ptr + tokens * WIDTH + inner[None, :], inside[None, :], 0.0)
-        proj = tl.load(proj_ptr + inner[:, None], inside[:, None] & _below(units, HIDDEN, BLOCK_N), 0.0)
-        total = _dot(x, proj, total)
+    num_tiles = tl.load(used_ptr) // BLOCK_M * tl.cdiv(HIDDEN, BLOCK_N)
+    for tile in tl.range(tl.program_id(0), num_tiles, tl.num_programs(0), flatten=True):
+        expert, row, column, stored = _locate(tile, owners_ptr, HIDDEN, BLOCK_M, BLOCK_N)
+        rows, both, inner = row + tl.arange(0, BLOCK_M), tl.arange(0, 2 * BLOCK_N)[None, :], tl.arange(0, BLOCK_K)
+        x_ptrs = x_ptr + tl.load(tokens_ptr + rows).to(tl.int64)[:, None] * WIDTH + inner[None, :]
+        weights = tl.load(weights_ptr + rows)
+        units = column + both % BLOCK_N
+        proj_ptrs = tl.where(both < BLOCK_N, gate_proj_ptr, up_proj_ptr)
+        proj_ptrs = proj_ptrs + (expert.to(tl.int64) * HIDDEN + units) * WIDTH + inner[:, None]
+        total = tl.zeros((BLOCK_M, 2 * BLOCK_N), tl.float32)
+        for first in range(0, WIDTH, BLOCK_K):
+            inside = _below(first + inner, WIDTH, BLOCK_K)
+            x = tl.load(x_ptrs + first, inside[None, :], 0.0)
+            total = _dot(x, tl.load(proj_ptrs + first, inside[:, None] & _below(units, HIDDEN, BLOCK_N), 0.0), total)
 
-    gate, up = total.reshape(BLOCK_M, 2, BLOCK_N).permute(0, 2, 1).split()
-    columns = block * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
-    stored = _below(columns, HIDDEN, BLOCK_N)
-    if gate_up_ptr is not None:
-        tl.store(gate_up_ptr + rows * 2 * HIDDEN + columns, gate, stored)
-        tl.store(gate_up_ptr + rows * 2 * HIDDEN + HIDDEN + columns, up, stored)
-    hidden, _, _ = activate(gate, up, GATE_CAP, UP_CAP, x_ptr.dtype.element_ty)
-    tl.store(hidden_ptr + rows * HIDDEN + columns, weights * hidden, stored)
+        gate, up = total.reshape(BLOCK_M, 2, BLOCK_N).permute(0, 2, 1).split()
+        if gate_up_ptr is not None:
+            tl.store(_block(gate_up_ptr, row, column, 2 * HIDDEN, BLOCK_M, BLOCK_N), gate, stored[None, :])
+            tl.store(_block(gate_up_ptr, row, HIDDEN + column, 2 * HIDDEN, BLOCK_M, BLOCK_N), up, stored[None, :])
+        hidden = activate(gate, up, GATE_CAP, UP_CAP, x_ptr.dtype.element_ty)[0]
+        tl.store(_block(hidden_ptr, row, column, HIDDEN, BLOCK_M, BLOCK_N), hidden * weights[:, None], stored[None, :])
 
 
 @triton.jit
 def expert_output(
-    hidden_ptr: tl.tensor, down_proj_ptr: tl.tensor, out_ptr: tl.tensor, owners_ptr: tl.tensor,
+    hidden_ptr: tl.tensor, down_proj_ptr: tl.tensor, out_ptr: tl.tensor, owners_ptr: tl.tensor, used_ptr: tl.tensor,
     WIDTH: tl.constexpr, HIDDEN: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
-    expert, rows, block = _row_tile(owners_ptr, WIDTH, BLOCK_M, BLOCK_N)
-    if expert < 0:
-        return
-    columns = block * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
-    stored = _below(columns, WIDTH, BLOCK_N)
-    total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    for first in range(0, HIDDEN, BLOCK_K):
-        inner = first + tl.arange(0, BLOCK_K)
-        inside = _below(inner, HIDDEN, BLOCK_K)
-        hidden = tl.load(hidden_ptr + rows * HIDDEN + inner[None, :], inside[None, :], 0.0)
-        proj_ptr = down_proj_ptr + (expert * WIDTH + columns) * HIDDEN + inner[:, None]
-        total = _dot(hidden, tl.load(proj_ptr, inside[:, None] & stored, 0.0), total)
-    tl.store(out_ptr + rows * WIDTH + columns, total, stored)
+    num_tiles = tl.load(used_ptr) // BLOCK_M * tl.cdiv(WIDTH, BLOCK_N)
+    for tile in tl.range(tl.program_id(0), num_tiles, tl.num_programs(0), flatten=True):
+        expert, row, column, stored = _locate(tile, owners_ptr, WIDTH, BLOCK_M, BLOCK_N)
+        total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+        for first in range(0, HIDDEN, BLOCK_K):
+            inside = _below(first + tl.arange(0, BLOCK_K), HIDDEN, BLOCK_K)[None, :]
+            hidden = tl.load(_block(hidden_ptr, row, first, HIDDEN, BLOCK_M, BLOCK_K), inside, 0.0)
+            proj_ptrs = _block(down_proj_ptr, expert * WIDTH + column, first, HIDDEN, BLOCK_N, BLOCK_K)
+            total = _dot(hidden, tl.load(proj_ptrs, stored[:, None] & inside, 0.0).T, total)
+        tl.store(_block(out_ptr, row, column, WIDTH, BLOCK_M, BLOCK_N), total, stored[None, :])
 
 
 @triton.jit
@@ -95,49 +103,58 @@ def expert_hidden_backward(
     WIDTH: tl.constexpr, HIDDEN: tl.constexpr, GATE_CAP: tl.constexpr, UP_CAP: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The gradients of gate and up, this block's share of the router weight's, and the hidden rows once more."""
-    expert, rows, block = _row_tile(owners_ptr, HIDDEN, BLOCK_M, BLOCK_N)
-    tokens, weights = tl.load(tokens_ptr + rows).to(tl.int64), tl.load(weights_ptr + rows)
+    """The gradients of gate and up, this tile's share of the router weight's, and the hidden rows once more."""
+    expert, row, column, stored = _locate(tl.program_id(0), owners_ptr, HIDDEN, BLOCK_M, BLOCK_N)
+    tokens = tl.load(tokens_ptr + row + tl.arange(0, BLOCK_M))
     if expert < 0:
         return
-    columns = block * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
-    stored = _below(columns, HIDDEN, BLOCK_N)
-    d_hidden = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    inner, stored = tl.arange(0, BLOCK_K), stored[None, :]
+    d_out_ptrs = d_out_ptr + tokens.to(tl.int64)[:, None] * WIDTH + inner[None, :]
+    total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for first in range(0, WIDTH, BLOCK_K):
-        inner = first + tl.arange(0, BLOCK_K)
-        inside = _below(inner, WIDTH, BLOCK_K)
-        d_out = tl.load(d_out_ptr + tokens * WIDTH + inner[None, :], inside[None, :], 0.0)
-        proj_ptr = down_proj_ptr + (expert * WIDTH + inner[:, None]) * HIDDEN + columns
-        d_hidden = _dot(d_out, tl.load(proj_ptr, inside[:, None] & stored, 0.0), d_hidden)
+        inside = _below(first + inner, WIDTH, BLOCK_K)
+        d_out = tl.load(d_out_ptrs + first, inside[None, :], 0.0)
+        proj_ptrs = _block(down_proj_ptr, expert * WIDTH + first, column, HIDDEN, BLOCK_K, BLOCK_N)
+        total = _dot(d_out, tl.load(proj_ptrs, inside[:, None] & stored, 0.0), total)
 
-    gate = tl.load(gate_up_ptr + rows * 2 * HIDDEN + columns, stored, 0.0)
-    up = tl.load(gate_up_ptr + rows * 2 * HIDDEN + HIDDEN + columns, stored, 0.0)
-    hidden, by_gate, by_up = activate(gate, up, GATE_CAP, UP_CAP, gate.dtype)
-    tl.store(hidden_ptr + rows * HIDDEN + columns, weights * hidden, stored)
-    tl.store(d_gate_up_ptr + rows * 2 * HIDDEN + columns, weights * d_hidden * by_gate, stored)
-    tl.store(d_gate_up_ptr + rows * 2 * HIDDEN + HIDDEN + columns, weights * d_hidden * by_up, stored)
-    tl.store(d_weights_ptr + rows * tl.cdiv(HIDDEN, BLOCK_N) + block, tl.sum(d_hidden * hidden, 1, keep_dims=True))
+    # Registers cannot hold the product beside gate and up. So it waits in cache, where the hidden rows will go, and
+    # comes back in slices whose loads are pipelined.
+    tl.store(_block(hidden_ptr, row, column, HIDDEN, BLOCK_M, BLOCK_N), total, stored)
+    tl.debug_barrier()
+    for offset in tl.range(0, BLOCK_M, SLICE_ROWS, num_stages=3):
+        hidden_ptrs = _block(hidden_ptr, row + offset, column, HIDDEN, SLICE_ROWS, BLOCK_N)
+        gate_ptrs = _block(gate_up_ptr, row + offset, column, 2 * HIDDEN, SLICE_ROWS, BLOCK_N)
+        d_gate_ptrs = _block(d_gate_up_ptr, row + offset, column, 2 * HIDDEN, SLICE_ROWS, BLOCK_N)
+        rows = row + offset + tl.arange(0, SLICE_ROWS)
+        d_hidden = tl.load(hidden_ptrs, stored, 0.0).to(tl.float32)
+        gate, up = tl.load(gate_ptrs, stored, 0.0), tl.load(gate_ptrs + HIDDEN, stored, 0.0)
+        weights = tl.load(weights_ptr + rows)[:, None]
+        hidden, by_gate, by_up = activate(gate, up, GATE_CAP, UP_CAP, gate.dtype)
+        tl.store(d_weights_ptr + rows * tl.cdiv(HIDDEN, BLOCK_N) + column // BLOCK_N, tl.sum(d_hidden * hidden, 1))
+        tl.store(hidden_ptrs, weights * hidden, stored)
+        tl.store(d_gate_ptrs, weights * d_hidden * by_gate, stored)
+        tl.store(d_gate_ptrs + HIDDEN, weights * d_hidden * by_up, stored)
 
 
 @triton.jit
 def expert_input_backward(
     d_gate_up_ptr: tl.tensor, gate_proj_ptr: tl.tensor, up_proj_ptr: tl.tensor, d_rows_ptr: tl.tensor,
-    owners_ptr: tl.tensor,
+    owners_ptr: tl.tensor, used_ptr: tl.tensor,
     WIDTH: tl.constexpr, HIDDEN: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
-    expert, rows, block = _row_tile(owners_ptr, WIDTH, BLOCK_M, BLOCK_N)
-    if expert < 0:
-        return
-    columns = block * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
-    stored = _below(columns, WIDTH, BLOCK_N)
-    total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    for step in range(2 * tl.cdiv(HIDDEN, BLOCK_K)):  # Gate and up take turns.
-        branch, inner = step % 2, step // 2 * BLOCK_K + tl.arange(0, BLOCK_K)
-        inside = _below(inner, HIDDEN, BLOCK_K)
-        d_branch = tl.load(d_gate_up_ptr + (rows * 2 + branch) * HIDDEN + inner[None, :], inside[None, :], 0.0)
-        proj_ptr = tl.where(branch == 0, gate_proj_ptr, up_proj_ptr) + (expert * HIDDEN + inner[:, None]) * WIDTH
-        total = _dot(d_branch, tl.load(proj_ptr + columns, inside[:, None] & stored, 0.0), total)
-    tl.store(d_rows_ptr + rows * WIDTH + columns, total, stored)
+    num_tiles = tl.load(used_ptr) // BLOCK_M * tl.cdiv(WIDTH, BLOCK_N)
+    for tile in tl.range(tl.program_id(0), num_tiles, tl.num_programs(0), flatten=True):
+        expert, row, column, stored = _locate(tile, owners_ptr, WIDTH, BLOCK_M, BLOCK_N)
+        total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+        for step in range(2 * ((HIDDEN + BLOCK_K - 1) // BLOCK_K)):  # Gate and up take turns.
+            branch, first = step % 2, step // 2 * BLOCK_K
+            inside = _below(first + tl.arange(0, BLOCK_K), HIDDEN, BLOCK_K)
+            d_branch_ptrs = _block(d_gate_up_ptr, row, branch * HIDDEN + first, 2 * HIDDEN, BLOCK_M, BLOCK_K)
+            proj_ptr = gate_proj_ptr if branch == 0 else up_proj_ptr
+            proj_ptrs = _block(proj_ptr, expert * HIDDEN + first, column, WIDTH, BLOCK_K, BLOCK_N)
+            proj = tl.load(proj_ptrs, inside[:, None] & stored[None, :], 0.0)
+            total = _dot(tl.load(d_branch_ptrs, inside[None, :], 0.0), proj, total)
+        tl.store(_block(d_rows_ptr, row, column, WIDTH, BLOCK_M, BLOCK_N), total, stored[None, :])
 
 
 @triton.jit

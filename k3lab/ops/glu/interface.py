@@ -12,7 +12,7 @@ def glu(gate: Tensor, up: Tensor, caps: Caps) -> Tensor:
     if gate.ndim != 2 or gate.shape != up.shape:
         raise ValueError(f"gate and up must both be [tokens, width], got {list(gate.shape)} and {list(up.shape)}")
     if use_triton("glu", gate):
-        from k3lab.ops.glu.kernels import Glu
+        from k3lab.ops.glu import kernels
 
-        return Glu.apply(gate, up, caps)
+        return kernels.glu(gate, up, caps)
     return reference.glu(gate, up, caps)

@@ -3,6 +3,7 @@
 Rows may be strided, so that gate and up can be slices of one projection. The expert kernels use `activate` too.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from k3lab.ops.glu.reference import Caps
+from k3lab.ops.recompute import recomputable
 
 ROWS, COLUMNS = 16, 128
 
@@ -100,15 +102,23 @@ def _launch(kernel: triton.JITFunction, gate: Tensor, up: Tensor, caps: Caps, *o
     kernel[grid](gate, up, *others, gate.stride(0), up.stride(0), num_rows, width, *caps or (None, None), ROWS, COLUMNS)
 
 
-class Glu(torch.autograd.Function):
+def glu(gate: Tensor, up: Tensor, caps: Caps) -> Tensor:
+    gate, up = (branch if branch.stride(1) == 1 else branch.contiguous() for branch in (gate, up))
+    return recomputable(_Glu.apply(gate, up, caps), partial(_forward, caps=caps), gate, up)
+
+
+def _forward(gate: Tensor, up: Tensor, caps: Caps) -> Tensor:
+    out = gate.new_empty(gate.shape)
+    _launch(glu_forward, gate, up, caps, out)
+    return out
+
+
+class _Glu(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor, caps: Caps) -> Tensor:
-        gate, up = (branch if branch.stride(1) == 1 else branch.contiguous() for branch in (gate, up))
-        out = gate.new_empty(gate.shape)
-        _launch(glu_forward, gate, up, caps, out)
         ctx.save_for_backward(gate, up)
         ctx.caps = caps
-        return out
+        return _forward(gate, up, caps)
 
     @staticmethod
     @once_differentiable

@@ -11,7 +11,7 @@ from torch import Tensor
 from k3lab.ops.routing.reference import Routing
 
 TOKENS_PER_PROGRAM = 32
-EXPERTS_PER_STEP = 32
+EXPERTS_PER_STEP = 128
 
 
 @triton.jit(do_not_specialize=["num_tokens"], do_not_specialize_on_alignment=["mask_ptr"])
@@ -44,13 +44,14 @@ def count_tokens(
 
 def count_routing(routing: Routing, bias: Tensor, token_mask: Tensor | None, num_bins: int) -> tuple[Tensor, Tensor]:
     (num_tokens, top_k), num_experts = routing.experts.shape, len(bias)
+    block_e = max(32, 1 << (num_experts - 1).bit_length())
     load = bias.new_zeros(num_experts, dtype=torch.int32)
     histogram = load.new_zeros(num_experts, num_bins)
     count_tokens[(-(-num_tokens // TOKENS_PER_PROGRAM),)](
         routing.experts.contiguous(), routing.scores.contiguous(), routing.cutoff.contiguous(), bias.contiguous(),
         None if token_mask is None else token_mask.contiguous(), load, histogram, num_tokens,
         num_experts, top_k, num_bins,
-        TOKENS_PER_PROGRAM, max(32, 1 << (num_experts - 1).bit_length()), 1 << (top_k - 1).bit_length(),
-        EXPERTS_PER_STEP,
+        TOKENS_PER_PROGRAM, block_e, 1 << (top_k - 1).bit_length(),
+        min(EXPERTS_PER_STEP, block_e),
     )  # fmt: skip
     return load, histogram

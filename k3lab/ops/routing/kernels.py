@@ -12,6 +12,9 @@ import triton.language as tl
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from k3lab.ops import recompute
+from k3lab.ops.projections import matmul_into
+
 SCORES_PER_PROGRAM = 1024
 LOWEST = tl.constexpr(-(2**31))
 HIGHEST = tl.constexpr(2**31 - 1)
@@ -85,14 +88,6 @@ def _launch(kernel: triton.JITFunction, tensors: tuple[Tensor, ...], num_tokens:
     kernel[(-(-num_tokens // block_t),)](*tensors, num_tokens, *settings, block_t, block_e, block_k)
 
 
-def _product(left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
-    """`left @ right` as `dtype`, without rounding to the operands' dtype on the way. Autocast leaves `out=` alone."""
-    out = left.new_empty(len(left), right.shape[1], dtype=dtype)
-    if left.is_cuda and dtype == torch.float32 != left.dtype:
-        return torch.mm(left, right, out_dtype=dtype, out=out)
-    return torch.mm(left.to(dtype), right.to(dtype), out=out)
-
-
 class Route(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -100,13 +95,14 @@ class Route(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         ctx.weight_dtype, weight = weight.dtype, weight.to(x.dtype)
         ctx.settings = (float(scale), len(weight), top_k, renormalize)
-        logits = _product(x, weight.T, torch.float32)
+        with torch.autocast(x.device.type, enabled=False):
+            logits = matmul_into(torch.float32, x, weight.T)
         experts = x.new_empty(len(x), top_k, dtype=torch.int64)
         weights, chosen = logits.new_empty(experts.shape), logits.new_empty(experts.shape)
         scores, cutoff = torch.empty_like(logits), logits.new_empty(len(x))
         tensors = (logits, bias.contiguous(), experts, weights, scores, cutoff, chosen)
         _launch(choose_experts, tensors, len(x), ctx.settings)
-        ctx.save_for_backward(x, weight, experts, chosen)
+        recompute.save(ctx, x, weight, experts, chosen)
         ctx.mark_non_differentiable(experts, scores, cutoff)
         ctx.set_materialize_grads(False)
         return experts, weights, scores, cutoff
@@ -114,9 +110,9 @@ class Route(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, _: None, d_weights: Tensor, *__: None) -> tuple[Tensor | None, ...]:
-        x, weight, experts, chosen = ctx.saved_tensors
+        x, weight, experts, chosen = recompute.load(ctx)
         d_logits = x.new_empty(len(x), len(weight))
         _launch(choose_experts_backward, (experts, chosen, d_weights.contiguous(), d_logits), len(x), ctx.settings)
-        d_x = _product(d_logits, weight, x.dtype) if ctx.needs_input_grad[0] else None
-        d_weight = _product(d_logits.T, x, ctx.weight_dtype) if ctx.needs_input_grad[1] else None
+        d_x = d_logits @ weight if ctx.needs_input_grad[0] else None
+        d_weight = matmul_into(ctx.weight_dtype, d_logits.T, x) if ctx.needs_input_grad[1] else None
         return d_x, d_weight, None, None, None, None
