@@ -30,9 +30,8 @@ def save(ctx: Any, *tensors: Tensor | None) -> None:
     for tensor in tensors:
         if tensor is not None and (recipe := _recipe_of(tensor)):
             kept += recipe.inputs
-            ctx.recipes.append(
-                (recipe.function, len(recipe.inputs), tensor.shape, tensor.stride(), tensor.storage_offset())
-            )
+            view = (tensor.shape, tensor.stride(), tensor.storage_offset())
+            ctx.recipes.append((recipe.function, len(recipe.inputs), *view))
         else:
             kept.append(tensor)
             ctx.recipes.append(None)

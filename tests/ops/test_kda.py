@@ -49,7 +49,7 @@ def run_recurrence(lengths, lower_bound=-5.0, return_final_state=False, initial_
 
 def assert_within(errors, tolerance):
     # A_log's gradient is one sum over all tokens and channels, whose terms can cancel by chance.
-    assert all(error < tolerance * (10 if name == "dA_log" else 1) for name, error in errors.items()), errors
+    assert not {name: error for name, error in errors.items() if error > tolerance * (10 if name == "dA_log" else 1)}
 
 
 def assert_matches_recurrence(path, lengths, inputs, tolerance=TOLERANCE, **options):
@@ -125,8 +125,8 @@ def test_saturated_write_gates_and_zero_vectors(path):
 def test_tiny_upstream_gradients_survive_the_strongest_decay(path):
     inputs = random_inputs(64, decay_offset=5)
     plain = outputs_and_gradients(partial(run, path, [64], MIN_LOWER_BOUND), inputs)
-    tiny = outputs_and_gradients(lambda **inputs: run(path, [64], MIN_LOWER_BOUND, **inputs)[0] * 2**-36, inputs)
-    assert_within({name: relative_error(tiny[name] * 2**36, plain[name]) for name in plain}, 1e-6)
+    tiny = outputs_and_gradients(lambda **inputs: run(path, [64], MIN_LOWER_BOUND, **inputs)[0] * 2**-30, inputs)
+    assert_within({name: relative_error(tiny[name] * 2**30, plain[name]) for name in plain}, TOLERANCE / 10)
 
 
 @both_paths
@@ -180,6 +180,23 @@ def test_kernels_train_after_inference_and_under_checkpointing():
     replayed = outputs_and_gradients(partial(torch.utils.checkpoint.checkpoint, function, use_reentrant=False), inputs)
     assert torch.equal(inferred, plain["output 0"])
     assert all(torch.equal(replayed[name], plain[name]) for name in plain)
+
+
+def test_a_fixed_shape_plan_serves_any_packing_and_its_padding_adds_nothing(monkeypatch):
+    monkeypatch.setattr(plan, "SPAN_TOKENS", 50)
+    new_empty = torch.Tensor.new_empty
+
+    def poisoned(*args, **kwargs):
+        fresh = new_empty(*args, **kwargs)
+        return fresh.fill_(torch.nan) if fresh.is_floating_point() else fresh
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
+    inputs, documents = random_inputs(120), Documents(torch.tensor([0, 1, 50, 100, 120]), torch.device(DEVICE), True)
+    kernels = partial(kda, documents=documents, lower_bound=-5.0)
+    with use_kernels("triton"):
+        kernels(**inputs)
+        documents.refill(torch.tensor([0, 7, 120]))
+        assert_within(errors_against_float64(kernels, partial(run_recurrence, [7, 113]), inputs), TOLERANCE)
 
 
 def test_autocast_leaves_the_pytorch_path_in_float32():

@@ -99,14 +99,14 @@ def largest_32_bit_stride(ir):
 def test_new_lengths_compile_nothing(compilation):
     result, _ = compilation
     assert result.returncode == 0, result.stderr
-    assert len(json.loads(result.stdout.splitlines()[-1])) == 12
+    assert len(json.loads(result.stdout.splitlines()[-1])) == 13
 
 
 def test_offsets_are_widened_before_they_are_multiplied(compilation):
     _, kernels = compilation
     strides = {name: largest_32_bit_stride(ir) for name, ir in kernels.items()}
     # Rows of the plan's tables and numbers of rows in a tile stay small; a row of activations would not.
-    assert len(strides) == 12 and max(strides.values()) <= 8, strides
+    assert len(strides) == 13 and max(strides.values()) <= 8, strides
 
 
 def test_the_offset_check_sees_a_32_bit_product():

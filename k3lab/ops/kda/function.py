@@ -17,8 +17,9 @@ from k3lab.ops.kda.gradients import gradients_kernel
 from k3lab.ops.kda.plan import CHUNK, Plan, make_plan
 from k3lab.ops.kda.prepare import prepare_kernel
 from k3lab.ops.kda.scan import gradient_scan_kernel, state_scan_kernel
-from k3lab.ops.kda.tiles import stretches
+from k3lab.ops.kda.tiles import SCALES, stretches
 from k3lab.ops.strides import with_dense_rows
+from k3lab.ops.sum_parts import sum_parts
 
 
 class Gated(NamedTuple):
@@ -37,7 +38,7 @@ class Gated(NamedTuple):
 
 def _prepare_tiling(q: Tensor) -> dict[str, int]:
     _, heads, width = q.shape
-    return {"heads": heads, "WIDTH": width, "BLOCK": min(width, 32), "STAGES": 1, "num_warps": 4}
+    return {"heads": heads, "WIDTH": width, "BLOCK": min(width, 64), "STAGES": 1, "num_warps": 4}
 
 
 def _scan_tiling(q: Tensor, summarise: bool = False) -> dict[str, int]:
@@ -49,7 +50,14 @@ def _scan_tiling(q: Tensor, summarise: bool = False) -> dict[str, int]:
 
 def _gradients_tiling(q: Tensor) -> dict[str, int]:
     _, heads, width = q.shape
-    return {"heads": heads, "WIDTH": width, "BLOCK": 32, "STAGES": 3, "num_warps": 8 if width == 128 else 4}
+    return {
+        "heads": heads,
+        "WIDTH": width,
+        "BLOCK": 32,
+        "STAGES": 3,
+        "RESIDENT": card(q.device).shared_memory > 160 * 1024,
+        "num_warps": 8 if width == 128 else 4,
+    }
 
 
 def _programs_per_segment(tiling: dict[str, int]) -> int:
@@ -71,18 +79,19 @@ def _fine_stretches(q: Tensor) -> Tensor:
     return stretches(q.device, torch.float16 if q.dtype == torch.bfloat16 else q.dtype)
 
 
-def _prepare(inputs: Gated, plan: Plan, lower_bound: float, mixers: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+def _prepare(
+    inputs: Gated, plan: Plan, lower_bound: float, mixers: Tensor | None, scales: Tensor | None
+) -> tuple[Tensor, Tensor]:
     q, chunks = inputs.q, len(plan.chunks)
     _, heads, width = q.shape
     decayed = q.new_empty(chunks, heads, 3, CHUNK, width)
     carried = q.new_empty(chunks, heads, width, dtype=torch.float32)
-    scales = q.new_empty(chunks, heads, 2, CHUNK, dtype=torch.float32)
     prepare_kernel[(chunks * heads,)](
         *(*inputs, plan.chunks, plan.positions, _fine_stretches(q)),
-        *(decayed, carried, scales, mixers, *inputs.strides(), lower_bound),
+        *(decayed, carried, mixers, scales, *inputs.strides(), lower_bound),
         **_prepare_tiling(q),
     )
-    return decayed, carried, scales
+    return decayed, carried
 
 
 class _Kda(torch.autograd.Function):
@@ -98,7 +107,7 @@ class _Kda(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor | None]:
         _, heads, width = v.shape
         mixers = v.new_empty(len(plan.chunks), heads, 2, CHUNK, CHUNK)
-        decayed, carried, _ = _prepare(Gated(*gated), plan, lower_bound, mixers)
+        decayed, carried = _prepare(Gated(*gated), plan, lower_bound, mixers, None)
 
         transitions = v.new_empty(plan.split_segments, heads, width, width)
         offsets = torch.empty_like(transitions, dtype=torch.float32)
@@ -126,7 +135,8 @@ class _Kda(torch.autograd.Function):
         _, heads, width = v.shape
         d_out = d_out.contiguous()
         d_final_state = None if d_final_state is None else d_final_state.contiguous()
-        decayed, carried, scales = _prepare(inputs, plan, ctx.lower_bound, None)
+        scales = offsets.new_empty(chunks, heads, SCALES.value, CHUNK)
+        decayed, carried = _prepare(inputs, plan, ctx.lower_bound, None, scales)
 
         states, updates = v.new_empty(chunks, heads, width, width), v.new_empty(chunks, heads, width, CHUNK)
         tiling = _scan_tiling(v)
@@ -155,7 +165,7 @@ class _Kda(torch.autograd.Function):
             *(*d_inputs, d_parameters, *inputs.strides(), ctx.lower_bound),
             **_gradients_tiling(v),
         )
-        d_A_log, d_dt_bias = d_parameters.sum(0).unbind(1)
+        d_A_log, d_dt_bias = sum_parts(d_parameters).unbind(1)
         return None, None, None, d_initial_state, d_v, *d_inputs, d_A_log.sum(1), d_dt_bias.flatten()
 
 

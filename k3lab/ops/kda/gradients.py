@@ -17,13 +17,19 @@ from k3lab.ops.kda.tiles import (
     ACROSS_TILES,
     CHUNK,
     FROM_START,
+    K_READING,
+    K_SCALE,
+    K_WRITING,
+    Q_READING,
+    Q_SCALE,
+    SCALES,
     TO_END,
     WITHIN_TILE,
     at_level,
+    document_starts,
     load_chunk,
     load_stretch,
     only,
-    same_document,
 )
 from k3lab.ops.sigmoid import LOG2_E, sigmoid
 
@@ -45,14 +51,36 @@ def _mul(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _add_pairs(a: tl.tensor, b: tl.tensor, other_a: tl.tensor, other_b: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    return a + other_a, b + other_b
+def _wide_fma(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
+    """a * b + c in float32, with b unpacked only here."""
+    if b.dtype == tl.bfloat16:
+        result = tl.inline_asm_elementwise(
+            """{ .reg .b32 low, high; shl.b32 low, $4, 16; and.b32 high, $4, 0xFFFF0000;
+            fma.rn.f32 $0, $2, low, $5; fma.rn.f32 $1, $3, high, $6; }""",
+            "=&r,=&r,r,r,r,r,r",
+            [a, b, c],
+            tl.float32,
+            True,
+            2,
+        )
+    else:
+        result = a * b + c
+    return result
 
 
 @triton.jit
-def _by_level(scores: tl.tensor, dtype: tl.constexpr) -> list[tl.tensor]:
-    below_diagonal = tl.arange(0, CHUNK)[:, None] > tl.arange(0, CHUNK)[None, :]
-    return [only(below_diagonal & at_level(level), scores).to(dtype) for level in (0, 1, 2)]
+def _after(x: tl.tensor, a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """`x`, made to depend on `a` and `b`. ptxas puts off sums that no product waits for, and spills their terms."""
+    return _fma(tl.zeros_like(x), a, _fma(tl.zeros_like(x), b, x))
+
+
+@triton.jit
+def _load_columns(
+    first: tl.tensor, stride: int, length: tl.tensor, WIDTH: tl.constexpr, AGAIN: tl.constexpr = False
+) -> tl.tensor:
+    token = tl.arange(0, CHUNK)[None, :]
+    within = token * stride + tl.arange(0, WIDTH)[:, None]
+    return tl.load(first + within, token < length, 0.0, eviction_policy="evict_first" if AGAIN else "")
 
 
 @triton.jit
@@ -60,6 +88,14 @@ def _load_stretches(stretches: tl.tensor, kind: tl.constexpr, dtype: tl.constexp
     """The matrix that makes exponents from g, and the one that takes their gradients back."""
     stretch = load_stretch(stretches, kind)
     return tl.trans(stretch), stretch.to(dtype)
+
+
+@triton.jit
+def _across(gradient: tl.tensor, x: tl.tensor, inverse_square_norm: tl.tensor) -> tl.tensor:
+    """Normalising `x` removes the part of its gradient that lies along it."""
+    # A product with ones sums over channels faster than warps can exchange their parts.
+    along = tl.dot(tl.full([x.shape[0], x.shape[0]], 1, x.dtype), _mul(gradient, x))
+    return _fma(along * -inverse_square_norm[None, :], x, gradient)
 
 
 @triton.jit(do_not_specialize=["heads"])
@@ -93,24 +129,24 @@ def gradients_kernel(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     STAGES: tl.constexpr,
+    RESIDENT: tl.constexpr,
 ) -> None:
     """`d_parameters` [chunks, heads, 2, width] takes each channel's share of the gradients of A_log and dt_bias."""
     dtype: tl.constexpr = q.dtype.element_ty
     program = tl.program_id(0).to(tl.int64)
     head = tl.program_id(0) % heads
-    start, length, readers, first_writer = load_chunk(chunks, tl.program_id(0) // heads)
+    start, length, _, _ = load_chunk(chunks, tl.program_id(0) // heads)
     token, channel = tl.arange(0, CHUNK), tl.arange(0, WIDTH)
     i, j = token[:, None], token[None, :]
     first_row = (start * heads + head) * WIDTH
 
     valid = j < length
-    queries = tl.load(q + start * q_stride + head * WIDTH + (j * q_stride + channel[:, None]), valid, 0.0)
-    keys = tl.load(k + start * k_stride + head * WIDTH + (j * k_stride + channel[:, None]), valid, 0.0)
-    decay_logits += start * decay_stride + head * WIDTH + (j * decay_stride + channel[:, None])
+    q += start * q_stride + head * WIDTH
+    k += start * k_stride + head * WIDTH
+    decay_logits += start * decay_stride + head * WIDTH
     bias = tl.load(dt_bias + head * WIDTH + channel).to(tl.float32)[:, None]
     rate = tl.exp(tl.load(A_log + head).to(tl.float32))
-    z = tl.load(decay_logits, valid, 0.0).to(tl.float32) + bias
-    g = only(valid, sigmoid(rate * z) * (lower_bound * LOG2_E)).to(stretches.dtype.element_ty)
+    logits = _load_columns(decay_logits, decay_stride, length, WIDTH)
 
     d_q = tl.zeros([WIDTH, CHUNK], tl.float32)
     d_k = tl.zeros([WIDTH, CHUNK], tl.float32)
@@ -133,77 +169,87 @@ def gradients_kernel(
         d_k_to_end = tl.dot(d_state, update, d_k_to_end)
         d_qk = tl.dot(d_read, update, d_qk)
         d_kk = tl.dot(d_error, update, d_kk)
-    d_total_decay = tl.sum(d_carried, 1) * tl.load(carried + program * WIDTH + channel)
-
     d_q, d_k, d_k_to_end = d_q.to(dtype), d_k.to(dtype), d_k_to_end.to(dtype)
 
-    # U and dV each hold a factor β, so dβ = dV·U / β², and the sigmoid's slope leaves (1 - β) / β = exp(-logit).
+    queries, keys = _load_columns(q, q_stride, length, WIDTH), _load_columns(k, k_stride, length, WIDTH)
     in_beta = (start + token) * heads + head
-    odds_against = tl.exp(tl.minimum(-tl.load(beta_logits + in_beta, token < length, 0.0).to(tl.float32), 80.0))
-    tl.store(d_beta_logits + in_beta, tl.sum(only(i == j, d_kk), 1) * odds_against, token < length)
+    beta_logit = tl.load(beta_logits + in_beta, token < length, 0.0)
+    scales += program * (SCALES * CHUNK)
+    q_scale, k_scale = tl.load(scales + Q_SCALE * CHUNK + token), tl.load(scales + K_SCALE * CHUNK + token)
+    document_start = document_starts(positions, start, length)
+    remains = tl.load(carried + program * WIDTH + channel)
+    # With all the matrices in shared memory beforehand, no barrier below holds the warps in step.
+    within_tile = only(document_start[:, None] == document_start[None, :], load_stretch(stretches, WITHIN_TILE))
+    if RESIDENT:
+        resident = [_load_stretches(stretches, kind, dtype) for kind in (0, 1, 2, 3, 4)]
+        d_within_tile = within_tile.to(dtype)
+    g = sigmoid(rate * (logits.to(tl.float32) + bias)) * (lower_bound * LOG2_E)
+    g = only(valid, g).to(stretches.dtype.element_ty)
+    d_total_decay = tl.sum(d_carried, 1) * remains
+    # U and dV each hold a factor β, so dβ = dV·U / β², and the sigmoid's slope leaves (1 - β) / β = exp(-logit).
+    d_beta = tl.sum(only(i == j, d_kk), 1) * tl.exp(tl.minimum(-beta_logit.to(tl.float32), 80.0))
+    tl.store(d_beta_logits + in_beta, d_beta, token < length)
+    k_columns = tl.where(j >= document_start[:, None], k_scale[None, :], 0.0)
+    d_qk = (d_qk * only(j <= i, k_columns) * q_scale[:, None]).to(dtype)
+    d_kk = (d_kk * only(j < i, k_columns) * -k_scale[:, None]).to(dtype)
+    d_qk_levels = [_mul(at_level(level), d_qk) for level in (0, 1, 2)]
+    d_kk_levels = [_mul(at_level(level), d_kk) for level in (0, 1, 2)]
 
-    q_scales, k_scales = scales + program * (2 * CHUNK) + token, scales + program * (2 * CHUNK) + CHUNK + token
-    q_scale, k_scale = tl.load(q_scales), tl.load(k_scales)
-    together = same_document(positions, start, length)
-    d_qk = only(together, d_qk * q_scale[:, None] * k_scale[None, :])
-    d_kk = only(together, d_kk * -k_scale[:, None] * k_scale[None, :])
-    # Split up now, these wait in shared memory rather than in registers.
-    d_qk_levels, d_kk_levels = _by_level(d_qk, dtype), _by_level(d_kk, dtype)
-    # A token's score with itself has no decay. Kept apart, it cannot drown the others' share in g's gradient.
-    d_own_scores = only(i == j, d_qk).to(dtype)
-    within_tile = only(together, load_stretch(stretches, WITHIN_TILE))
-
-    stretch, d_stretch = _load_stretches(stretches, TO_END, dtype)
-    factor = tl.exp2(tl.dot(g, stretch))
-    d_k_to_end = _mul(factor * tl.load(k_scales, token >= first_writer, 0.0)[None, :], d_k_to_end)
+    stretch, d_stretch = resident[TO_END] if RESIDENT else _load_stretches(stretches, TO_END, dtype)
+    writing = tl.load(scales + K_WRITING * CHUNK + token)[None, :]
+    d_k_to_end = _mul(tl.exp2(tl.dot(g, stretch)) * writing, d_k_to_end)
     d_g = tl.dot(_mul(d_k_to_end, keys), d_stretch, tl.broadcast_to(d_total_decay[:, None], WIDTH, CHUNK))
-    stretch, d_stretch = _load_stretches(stretches, FROM_START, dtype)
+    stretch, d_stretch = resident[FROM_START] if RESIDENT else _load_stretches(stretches, FROM_START, dtype)
     factor = tl.exp2(tl.dot(g, stretch))
-    d_q = _mul(factor * tl.load(q_scales, token < readers, 0.0)[None, :], d_q)
-    factor *= -tl.load(k_scales, token < readers, 0.0)[None, :]
+    d_q = _mul(factor * tl.load(scales + Q_READING * CHUNK + token)[None, :], d_q)
+    factor *= tl.load(scales + K_READING * CHUNK + token)[None, :]
     d_g = tl.dot(_fma(d_q, queries, _mul(_mul(factor, d_k), keys)), d_stretch, d_g)
     d_k = _fma(factor, d_k, d_k_to_end)
 
     for level in tl.static_range(ACROSS_TILES, ACROSS_HALVES + 1):
-        stretch, d_stretch = _load_stretches(stretches, level, dtype)
+        stretch, d_stretch = resident[level] if RESIDENT else _load_stretches(stretches, level, dtype)
         factor = tl.exp2(tl.dot(g, stretch)).to(dtype)
-        d_qk_here, d_kk_here = d_qk_levels[level], d_kk_levels[level]
+        d_qk, d_kk = d_qk_levels[level], d_kk_levels[level]
         scaled_queries, scaled_keys = _mul(queries, factor), _mul(keys, factor)
-        d_scaled = tl.dot(scaled_keys, d_kk_here, tl.dot(scaled_queries, d_qk_here))
-        d_scaled = tl.dot(scaled_keys, tl.trans(d_kk_here), d_scaled)
+        d_scaled = tl.dot(scaled_keys, tl.trans(d_kk), tl.dot(scaled_keys, d_kk, tl.dot(scaled_queries, d_qk)))
         d_k, d_exponent = _fma(d_scaled, factor, d_k), _mul(d_scaled, scaled_keys)
-        d_scaled = tl.dot(scaled_keys, tl.trans(d_qk_here))
+        d_scaled = tl.dot(scaled_keys, tl.trans(d_qk))
         d_q, d_exponent = _fma(d_scaled, factor, d_q), _fma(d_scaled, scaled_queries, d_exponent)
-        d_g = tl.dot(d_exponent, d_stretch, d_g)
+        d_g = tl.dot(_after(d_exponent, d_q, d_k), d_stretch, d_g)
 
+    # A pair on one side of its pivot adds to g's gradient at one end what it takes away at the other. For that to
+    # cancel, both ends use the same rounded factors, and the exponent's gradient keeps twice the usual digits.
     d_qk, d_kk = d_qk_levels[WITHIN_TILE], d_kk_levels[WITHIN_TILE]
     exponent = tl.dot(g, tl.trans(within_tile))
     row_factor, column_factor = tl.exp2(exponent).to(dtype), tl.exp2(-exponent).to(dtype)
     scaled_queries, scaled_keys, columns = _mul(queries, row_factor), _mul(keys, row_factor), _mul(keys, column_factor)
     d_scaled = tl.dot(scaled_keys, d_kk, tl.dot(scaled_queries, d_qk))
-    d_exponent = _mul(-d_scaled, columns)
-    d_k = _fma(tl.dot(scaled_queries, d_own_scores, d_scaled), column_factor, d_k)
+    d_k, d_exponent = _fma(d_scaled, column_factor, d_k), _wide_fma(-d_scaled, columns, tl.zeros_like(d_scaled))
     d_scaled = tl.dot(columns, tl.trans(d_qk))
-    d_exponent = _fma(d_scaled, scaled_queries, d_exponent)
-    d_q = _fma(tl.dot(columns, d_own_scores, d_scaled), row_factor, d_q)
+    d_q, d_exponent = _fma(d_scaled, row_factor, d_q), _wide_fma(d_scaled, scaled_queries, d_exponent)
     d_scaled = tl.dot(columns, tl.trans(d_kk))
-    d_k, d_exponent = _fma(d_scaled, row_factor, d_k), _fma(d_scaled, scaled_keys, d_exponent)
-    d_g = tl.dot(d_exponent, within_tile.to(dtype), d_g)
-
-    # Normalising a vector removes the part of its gradient that lies along it.
-    in_chunk = j * heads * WIDTH + channel[:, None]
-    along_q, along_k = tl.reduce((_mul(d_q, queries).to(tl.float32), _mul(d_k, keys).to(tl.float32)), 0, _add_pairs)
-    q_scale, k_scale = (
-        tl.load(q_scales, eviction_policy="evict_first"),
-        tl.load(k_scales, eviction_policy="evict_first"),
+    d_k, d_exponent = _fma(d_scaled, row_factor, d_k), _wide_fma(d_scaled, scaled_keys, d_exponent)
+    leading = (d_exponent.to(tl.uint32, bitcast=True) & 0xFFFF0000).to(tl.float32, bitcast=True)
+    if not RESIDENT:
+        d_within_tile = within_tile.to(dtype)
+    d_g = tl.dot(
+        (d_exponent - leading).to(dtype), d_within_tile, tl.dot(_after(leading.to(dtype), d_q, d_k), d_within_tile, d_g)
     )
-    d_q = _fma((along_q * q_scale * q_scale * -WIDTH)[None, :], queries, d_q)
-    tl.store(d_queries + first_row + in_chunk, d_q, valid)
-    tl.store(d_keys + first_row + in_chunk, _fma((along_k * k_scale * -k_scale)[None, :], keys, d_k), valid)
 
-    z = tl.load(decay_logits, valid, 0.0, eviction_policy="evict_first").to(tl.float32) + bias
+    # Loading these again is cheaper than holding them in registers.
+    queries = _load_columns(q, q_stride, length, WIDTH, AGAIN=True)
+    keys = _load_columns(k, k_stride, length, WIDTH, AGAIN=True)
+    logits = _load_columns(decay_logits, decay_stride, length, WIDTH, AGAIN=True)
+    q_scale = tl.load(scales + Q_SCALE * CHUNK + token, eviction_policy="evict_first")
+    k_scale = tl.load(scales + K_SCALE * CHUNK + token, eviction_policy="evict_first")
+    d_q, d_k = _across(d_q, queries, q_scale * q_scale * WIDTH), _across(d_k, keys, k_scale * k_scale)
+    in_chunk = j * heads * WIDTH + channel[:, None]
+    tl.store(d_queries + first_row + in_chunk, d_q, valid)
+    tl.store(d_keys + first_row + in_chunk, d_k, valid)
+    z = logits.to(tl.float32) + bias
     gate = sigmoid(rate * z)
-    d_z = _mul(d_g, only(valid, gate * (1 - gate) * (lower_bound * rate)).to(dtype))
+    d_z = _mul(d_g, only(valid, (gate - gate * gate) * (lower_bound * rate)).to(dtype))
     tl.store(d_decay_logits + first_row + in_chunk, d_z, valid)
-    tl.store(d_parameters + program * (2 * WIDTH) + channel, tl.sum(d_z * z, 1))
-    tl.store(d_parameters + program * (2 * WIDTH) + WIDTH + channel, tl.sum(d_z.to(tl.float32), 1))
+    # No scan has written the states of an empty chunk.
+    tl.store(d_parameters + program * (2 * WIDTH) + channel, only(length > 0, tl.sum(d_z * z, 1)))
+    tl.store(d_parameters + program * (2 * WIDTH) + WIDTH + channel, only(length > 0, tl.sum(d_z.to(tl.float32), 1)))

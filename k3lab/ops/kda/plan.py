@@ -23,7 +23,8 @@ class Plan(NamedTuple):
 
     A row of `chunks` is (first token, length, readers, first writer): the chunk's first `readers` tokens continue the
     incoming state's document, and those from `first writer` on belong to the outgoing state's. A row of `segments` is
-    (first chunk, chunks, first token, tokens, span, earlier segments of the span, later ones).
+    (first chunk, chunks, first token, tokens, span, earlier segments of the span, later ones). For
+    documents with `fixed_shapes`, both are padded with empty rows of zeros, and no span is split.
     """
 
     chunks: Tensor
@@ -50,7 +51,7 @@ def make_plan(documents: Documents, span_per_document: bool, parallel_segments: 
 
     # A split span is scanned twice, so halving it would gain nothing.
     pieces = span_chunks // max(len(start) // parallel_segments, MIN_SEGMENT_CHUNKS)
-    pieces[pieces < 3] = 1
+    pieces[(pieces < 3) | documents.fixed_shapes] = 1
     longest_first = np.argsort(-span_chunks, kind="stable")
     rank, piece = _enumerate(pieces[longest_first])
     span = longest_first[rank]
@@ -58,10 +59,16 @@ def make_plan(documents: Documents, span_per_document: bool, parallel_segments: 
     first, stop = (span_first_chunk + span_chunks[span] * edge // pieces[span] for edge in (piece, piece + 1))
     segments = [first, stop - first, start[first], end[stop - 1] - start[first], span, piece, pieces[span] - 1 - piece]
 
-    def upload(columns: list[np.ndarray]) -> Tensor:
-        return documents.to_device(torch.from_numpy(np.stack(columns, 1).astype(np.int32)))
+    def upload(columns: list[np.ndarray], most_rows: int) -> Tensor:
+        table = np.stack(columns, 1).astype(np.int32)
+        if documents.fixed_shapes:
+            table = np.pad(table, [(0, most_rows - len(table)), (0, 0)])
+        return documents.to_device(torch.from_numpy(table))
 
-    return Plan(upload(chunks), upload(segments), documents.positions, int(pieces[pieces > 1].sum()))
+    most_spans = len(documents) if span_per_document else -(-documents.num_tokens // SPAN_TOKENS)
+    most_chunks = (documents.num_tokens + most_spans * (CHUNK - 1)) // CHUNK
+    split_segments = int(pieces[pieces > 1].sum())
+    return Plan(upload(chunks, most_chunks), upload(segments, most_spans), documents.positions, split_segments)
 
 
 def _enumerate(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -7,7 +7,7 @@ With q and k normalised and G the running sum of g within the chunk, it writes
     mixers    P, the decayed q·k scores, and T = (I + β K)⁻¹ β, with K the decayed k·k scores below the diagonal
     scales    the factors that normalise q and k
 
-The backward pass keeps `mixers` and runs this kernel again for the rest.
+The backward pass keeps `mixers` and runs this kernel again for the rest; only it needs `scales`.
 """
 
 import triton
@@ -19,13 +19,14 @@ from k3lab.ops.kda.tiles import (
     CHUNK,
     FROM_START,
     L2_EPS,
+    SCALES,
     TO_END,
     WITHIN_TILE,
     at_level,
+    document_starts,
     load_chunk,
     load_stretch,
     only,
-    same_document,
 )
 from k3lab.ops.sigmoid import LOG2_E, sigmoid
 
@@ -65,8 +66,8 @@ def prepare_kernel(
     stretches: tl.tensor,
     decayed: tl.tensor,
     carried: tl.tensor,
-    scales: tl.tensor,
     mixers: tl.tensor | None,
+    scales: tl.tensor | None,
     q_stride: int,
     k_stride: int,
     decay_stride: int,
@@ -90,16 +91,23 @@ def prepare_kernel(
     decayed += program * (3 * CHUNK * WIDTH) + i * WIDTH
     rate = tl.exp(tl.load(A_log + head).to(tl.float32))
 
-    q_scale = _inverse_norm(q, valid, WIDTH) * WIDTH**-0.5
-    k_scale = _inverse_norm(k, valid, WIDTH)
-    tl.store(scales + program * (2 * CHUNK) + token, q_scale)
-    tl.store(scales + program * (2 * CHUNK) + CHUNK + token, k_scale)
+    from_start_stretch, to_end_stretch = load_stretch(stretches, FROM_START), load_stretch(stretches, TO_END)
     if mixers is not None:
-        together = same_document(positions, start, length)
+        across = [load_stretch(stretches, level) for level in (ACROSS_TILES, ACROSS_HALVES)]
+        beta_logit = tl.load(beta_logits + (start + token) * heads + head, token < length, float("-inf"))
+        document_start = document_starts(positions, start, length)
         # Leaving out other documents' g keeps even the rounding independent of them.
-        within_tile = only(together, load_stretch(stretches, WITHIN_TILE))
+        within_tile = only(document_start[:, None] == document_start[None, :], load_stretch(stretches, WITHIN_TILE))
         qk = tl.zeros([CHUNK, CHUNK], tl.float32)
         kk = tl.zeros([CHUNK, CHUNK], tl.float32)
+    q_scale = _inverse_norm(q, valid, WIDTH) * WIDTH**-0.5
+    k_scale = _inverse_norm(k, valid, WIDTH)
+    q_reading, k_reading = only(token < readers, q_scale), only(token < readers, -k_scale)
+    k_writing = only(token >= first_writer, k_scale)
+    if scales is not None:
+        rows = (q_scale, k_scale, q_reading, k_reading, k_writing)
+        for row in tl.static_range(SCALES):
+            tl.store(scales + (program * SCALES + row) * CHUNK + token, rows[row])
 
     for first in tl.range(0, WIDTH, BLOCK, num_stages=STAGES):
         channel = first + tl.arange(0, BLOCK)
@@ -107,36 +115,34 @@ def prepare_kernel(
         keys = tl.load(k + channel[None, :], valid, 0.0)
         z = tl.load(decay_logits + channel[None, :], valid, 0.0).to(tl.float32)
         z += tl.load(dt_bias + head * WIDTH + channel).to(tl.float32)[None, :]
-        log2_decay = tl.where(valid, sigmoid(rate * z) * (lower_bound * LOG2_E), 0.0)
-        remains = tl.where(readers == length, tl.exp2(tl.sum(log2_decay, 0)), 0.0)
-        tl.store(carried + program * WIDTH + channel, remains)
+        log2_decay = only(valid, sigmoid(rate * z) * (lower_bound * LOG2_E))
+        remains = only(readers == length, tl.exp2(tl.sum(log2_decay, 0)))
         g = log2_decay.to(fine_dtype)
-
-        from_start = tl.exp2(tl.dot(load_stretch(stretches, FROM_START), g))
-        tl.store(decayed + channel[None, :], queries * (from_start * only(token < readers, q_scale)[:, None]))
-        tl.store(
-            decayed + CHUNK * WIDTH + channel[None, :], keys * (from_start * only(token < readers, -k_scale)[:, None])
-        )
-        to_end = tl.exp2(tl.dot(load_stretch(stretches, TO_END), g))
-        to_end *= only(token >= first_writer, k_scale)[:, None]
-        tl.store(decayed + 2 * CHUNK * WIDTH + channel[None, :], keys * to_end)
 
         if mixers is not None:
             exponent = tl.dot(within_tile, g)
             factor = tl.exp2(exponent).to(dtype)
             columns = tl.trans(keys * tl.exp2(-exponent).to(dtype))
-            qk = tl.where(at_level(WITHIN_TILE), tl.dot(queries * factor, columns, qk), qk)
-            kk = tl.where(at_level(WITHIN_TILE), tl.dot(keys * factor, columns, kk), kk)
+            # Across tiles these products mean nothing, and may have overflowed.
+            qk += only(at_level(WITHIN_TILE) > 0, tl.dot(queries * factor, columns))
+            kk += only(at_level(WITHIN_TILE) > 0, tl.dot(keys * factor, columns))
             for level in tl.static_range(ACROSS_TILES, ACROSS_HALVES + 1):
-                factor = tl.exp2(tl.dot(load_stretch(stretches, level), g)).to(dtype)
+                factor = tl.exp2(tl.dot(across[level - ACROSS_TILES], g)).to(dtype)
                 scaled_keys = keys * factor
-                qk = tl.where(at_level(level), tl.dot(queries * factor, tl.trans(scaled_keys), qk), qk)
-                kk = tl.where(at_level(level), tl.dot(scaled_keys, tl.trans(scaled_keys), kk), kk)
+                qk += at_level(level) * tl.dot(queries * factor, tl.trans(scaled_keys))
+                kk += at_level(level) * tl.dot(scaled_keys, tl.trans(scaled_keys))
+
+        from_start, to_end = tl.exp2(tl.dot(from_start_stretch, g)), tl.exp2(tl.dot(to_end_stretch, g))
+        tl.store(decayed + channel[None, :], queries * (from_start * q_reading[:, None]))
+        tl.store(decayed + CHUNK * WIDTH + channel[None, :], keys * (from_start * k_reading[:, None]))
+        tl.store(decayed + 2 * CHUNK * WIDTH + channel[None, :], keys * (to_end * k_writing[:, None]))
+        tl.store(carried + program * WIDTH + channel, remains)
 
     if mixers is not None:
+        beta = sigmoid(beta_logit.to(tl.float32))
+        earlier = (j >= document_start[:, None]) & (j <= i)
+        scores = only(earlier, qk * q_scale[:, None] * k_scale[None, :]).to(dtype)
+        inverse = _invert(only(earlier & (j != i), kk * (beta * k_scale)[:, None] * k_scale[None, :]), fine_dtype)
         mixers += program * (2 * CHUNK * CHUNK) + i * CHUNK + j
-        tl.store(mixers, tl.where(together & (j <= i), qk * q_scale[:, None] * k_scale[None, :], 0.0))
-        beta = tl.load(beta_logits + (start + token) * heads + head, token < length, float("-inf"))
-        beta = sigmoid(beta.to(tl.float32))
-        lower = tl.where(together & (j < i), kk * (beta * k_scale)[:, None] * k_scale[None, :], 0.0)
-        tl.store(mixers + CHUNK * CHUNK, _invert(lower, fine_dtype) * beta[None, :])
+        tl.store(mixers, scores)
+        tl.store(mixers + CHUNK * CHUNK, inverse * beta[None, :])

@@ -20,11 +20,14 @@ from torch import Tensor
 from k3lab.ops.kda import plan, reference
 
 CHUNK = tl.constexpr(plan.CHUNK)
-TILE = tl.constexpr(16)
+TILE, LOG2_TILE = tl.constexpr(16), tl.constexpr(4)
 L2_EPS = tl.constexpr(reference.L2_EPS)
 
 # Indices into `stretches`. A level's index is the highest bit in which its pairs' tile numbers differ.
 WITHIN_TILE, ACROSS_TILES, ACROSS_HALVES, FROM_START, TO_END = (tl.constexpr(index) for index in range(5))
+
+# Rows of `scales`: the factors that normalise q and k, then the same for their part in reading and writing the state.
+Q_SCALE, K_SCALE, Q_READING, K_READING, K_WRITING, SCALES = (tl.constexpr(index) for index in range(6))
 
 
 @cache
@@ -56,18 +59,17 @@ def load_chunk(chunks: tl.tensor, chunk: tl.tensor) -> tuple[tl.tensor, tl.tenso
 
 
 @triton.jit
-def same_document(positions: tl.tensor, start: tl.tensor, length: tl.tensor) -> tl.tensor:
-    """[token, token] within a chunk."""
+def document_starts(positions: tl.tensor, start: tl.tensor, length: tl.tensor) -> tl.tensor:
+    """Where each token's document starts, counted from the chunk's start."""
     token = tl.arange(0, CHUNK)
-    document_start = token - tl.load(positions + start + token, token < length, 0)
-    return document_start[:, None] == document_start[None, :]
+    return token - tl.load(positions + start + token, token < length, 0)
 
 
 @triton.jit
 def at_level(level: tl.tensor) -> tl.tensor:
-    """[token, token]: the pairs whose decay is split at this level's pivots."""
-    tile = tl.arange(0, CHUNK) // TILE
-    return (2 * (tile[:, None] ^ tile[None, :]) + 1) >> level == 1
+    """[token, token]: 1 for the pairs whose decay is split at this level's pivots, else 0."""
+    tile = tl.arange(0, CHUNK) >> LOG2_TILE
+    return tl.where((2 * (tile[:, None] ^ tile[None, :]) + 1) >> level == 1, 1.0, 0.0)
 
 
 @triton.jit

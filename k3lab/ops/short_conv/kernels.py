@@ -19,6 +19,7 @@ from k3lab.ops.recompute import recomputable
 from k3lab.ops.short_conv.interface import MAX_TAPS
 from k3lab.ops.sigmoid import sigmoid
 from k3lab.ops.strides import with_dense_rows
+from k3lab.ops.sum_parts import sum_parts
 
 FORWARD = {"STRIPS": 4, "STEPS": 16, "BLOCK": 128, "GROUP": 8, "num_warps": 4}
 BACKWARD = {"STRIPS": 4, "STEPS": 32, "BLOCK": 64, "GROUP": 8, "num_warps": 4}
@@ -158,7 +159,7 @@ class _ShortConv(torch.autograd.Function):
         _conv_backward_kernel[(parts * triton.cdiv(channels, BACKWARD["BLOCK"]),)](
             x, weight, positions, d_y.contiguous(), d_x, d_weight, tokens, x.stride(0), channels, taps, **BACKWARD
         )
-        return d_x, d_weight.sum(0).T[:, None], None
+        return d_x, sum_parts(d_weight).T[:, None], None
 
 
 def short_conv(x: Tensor, weight: Tensor, documents: Documents) -> Tensor:
