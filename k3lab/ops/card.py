@@ -23,4 +23,5 @@ def card(device: torch.device) -> Card:
     if device.type != "cuda":
         return STAND_IN
     gpu = torch.cuda.get_device_properties(device)
-    return Card(10 * gpu.major + gpu.minor, gpu.shared_memory_per_block_optin, gpu.multi_processor_count)
+    shared_memory = gpu.shared_memory_per_block_optin  # type: ignore[attr-defined]  # Missing from torch's stubs.
+    return Card(10 * gpu.major + gpu.minor, shared_memory, gpu.multi_processor_count)

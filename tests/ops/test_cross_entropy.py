@@ -93,6 +93,13 @@ def test_kernel_gives_nan_for_a_target_outside_the_vocabulary(target):
         assert token_losses(hidden, weight, targets).isnan().tolist() == [False, True, False]
 
 
+@pytest.mark.parametrize("function", [linear_cross_entropy, token_losses])
+def test_too_few_targets_are_refused(function):
+    hidden, weight, targets = make_head(50)
+    with pytest.raises(ValueError, match=r"got \[29, 24\], \[50, 24\] and \[28\]"):
+        function(hidden.requires_grad_(), weight, targets[1:])
+
+
 @pytest.mark.gpu
 def test_never_holds_all_the_logits():
     hidden, weight, targets = make_head(32768, tokens=2**16 + 5)

@@ -15,6 +15,7 @@ def linear_cross_entropy(hidden: Tensor, weight: Tensor, targets: Tensor) -> Ten
     """
     if not (torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)):
         return token_losses(hidden, weight, targets).sum()
+    _check_shapes(hidden, weight, targets)
     if hidden.is_cpu:  # Elsewhere the host would have to wait for the number of targets.
         counted = (targets != IGNORE_INDEX).nonzero()[:, 0]
         hidden, targets = hidden.index_select(0, counted), targets[counted]
@@ -24,11 +25,20 @@ def linear_cross_entropy(hidden: Tensor, weight: Tensor, targets: Tensor) -> Ten
 @torch.no_grad()
 def token_losses(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
     """[tokens] float32: each target's cross-entropy, 0 where it is IGNORE_INDEX. Carries no gradient."""
+    _check_shapes(hidden, weight, targets)
     if not hidden.is_cpu:
         return chunked.token_losses(hidden, weight, targets.long(), _cross_entropy(hidden))
     counted = targets != IGNORE_INDEX
     losses = chunked.token_losses(hidden[counted], weight, targets[counted].long(), _cross_entropy(hidden))
     return losses.new_zeros(len(targets)).masked_scatter(counted, losses)
+
+
+def _check_shapes(hidden: Tensor, weight: Tensor, targets: Tensor) -> None:
+    if targets.ndim != 1 or hidden.shape != (len(targets), weight.shape[1]):
+        raise ValueError(
+            "hidden, weight and targets must be [tokens, width], [vocabulary, width] and [tokens], "
+            f"got {list(hidden.shape)}, {list(weight.shape)} and {list(targets.shape)}"
+        )
 
 
 def _cross_entropy(hidden: Tensor) -> chunked.CrossEntropy:

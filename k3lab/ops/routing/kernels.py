@@ -95,7 +95,7 @@ class Route(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         ctx.weight_dtype, weight = weight.dtype, weight.to(x.dtype)
         ctx.settings = (float(scale), len(weight), top_k, renormalize)
-        with torch.autocast(x.device.type, enabled=False):
+        with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
             logits = matmul_into(torch.float32, x, weight.T)
         experts = x.new_empty(len(x), top_k, dtype=torch.int64)
         weights, chosen = logits.new_empty(experts.shape), logits.new_empty(experts.shape)
