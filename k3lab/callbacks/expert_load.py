@@ -36,7 +36,7 @@ class ExpertLoad(Callback):
         if trainer.is_global_zero and (load := _relative_load(pl_module)) is not None:
             figure = Figure(figsize=(8, 4), layout="constrained")
             axes = figure.subplots()
-            image = axes.imshow(load, aspect="auto", cmap="RdBu_r", vmin=0, vmax=2, interpolation="nearest")
+            image = axes.imshow(load.numpy(), aspect="auto", cmap="RdBu_r", vmin=0, vmax=2, interpolation="nearest")
             axes.set(title=f"Expert load at step {trainer.global_step}", xlabel="expert", ylabel="MoE layer")
             axes.yaxis.set_major_locator(MaxNLocator(integer=True))
             figure.colorbar(image, label="tokens ÷ the layer's mean", extend="max")

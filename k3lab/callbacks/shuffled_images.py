@@ -23,7 +23,7 @@ class ShuffledImages(Callback):
     """
 
     def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._sums = Sums()
+        self._sums = Sums(trainer.world_size)
 
     def on_validation_batch_end(
         self,

@@ -12,9 +12,10 @@ from lightning.pytorch import LightningModule
 from torch import Tensor
 
 from k3lab import checkpoints
-from k3lab.datamodules import Batch, Tokenizer
+from k3lab.datamodules import Batch, PackedDataModule, Tokenizer
 from k3lab.errors import UserError
 from k3lab.model import K3
+from k3lab.modules.checks import check_batch, check_trainer
 from k3lab.modules.cuda_graphs import GraphedLosses
 from k3lab.modules.non_finite import NonFiniteLossError, first_non_finite_output, first_non_finite_parameter
 from k3lab.modules.objective import losses_by_token, summed_losses
@@ -25,6 +26,8 @@ from k3lab.optim.groups import apply_name_patterns
 from k3lab.optim.schedules import lr_factor
 
 log = logging.getLogger(__name__)
+
+GROUP_SETTINGS = ("peak_lr", "weight_decay", "momentum", "betas", "eps")
 
 
 class TextModule(LightningModule):
@@ -59,24 +62,30 @@ class TextModule(LightningModule):
         return getattr(self.trainer.datamodule, "tokenizer", None)  # type: ignore[attr-defined]
 
     def setup(self, stage: str) -> None:
+        check_trainer(self.trainer)  # Now, before a strategy casts or splits the weights.
         if self.tokenizer is not None:
             self._adopt_special_tokens(self.tokenizer)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         if self.trainer.max_steps < 0:
             raise UserError("the Trainer needs max_steps: the data never ends, and the schedule needs its length")
-        if self.trainer.precision not in ("bf16-mixed", "32-true", "64-true"):
-            raise UserError(
-                f"precision {self.trainer.precision} is not supported: float16 cannot hold KDA's decays, and the "
-                "weights must stay in float32. Use bf16-mixed or 32-true"
-            )
-        return build_optimizer(self.model, self.optim)
+        optimizer = build_optimizer(self.model, self.optim)
+        self._settings = [
+            {key: group[key] for key in GROUP_SETTINGS if key in group} for group in optimizer.param_groups
+        ]
+        return optimizer
 
     def on_train_start(self) -> None:
+        # Resuming has loaded the checkpoint's settings along with its state.
+        for group, settings in zip(self.trainer.optimizers[0].param_groups, self._settings, strict=True):
+            group.update(settings)
+        if self.global_step == 0:  # Not a continuation, so whatever an earlier fit left unlogged is not this run's.
+            self._unlogged = {}
         self._totals = StepTotals(self.model, self.optim.qk_clip_threshold)
         self._summed_losses = GraphedLosses() if self.cuda_graphs and self.device.type == "cuda" else summed_losses
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        self._check(batch)
         trace = self._totals.new_trace()
         losses = self._summed_losses(self.model, batch, trace)
         self._totals.add(batch, losses, trace)
@@ -102,10 +111,11 @@ class TextModule(LightningModule):
         self._log_step(step, self.optim.lr * factor)
 
     def on_validation_epoch_start(self) -> None:
-        self._validation = ValidationTotals()
+        self._validation = ValidationTotals(self.trainer.world_size)
 
-    def validation_step(self, batch: Batch, batch_idx: int) -> Tensor:
+    def validation_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
         """Returns each target's loss [rows, length], for callbacks."""
+        self._check(batch)
         losses = losses_by_token(self.model, batch)
         self._validation.add(batch.source, losses.sum(), batch.loss_mask.sum(), batch.target_bytes)
         return losses
@@ -132,6 +142,10 @@ class TextModule(LightningModule):
             # Lightning warns of epoch figures that it may not synchronise; the maximum of equal values is that value.
             reduce = {} if self.training else {"sync_dist": True, "reduce_fx": "max"}
             self.log(name, float(value), prog_bar=prog_bar, batch_size=1, **reduce)  # type: ignore[arg-type]
+
+    def _check(self, batch: Batch) -> None:
+        if not isinstance(self.trainer.datamodule, PackedDataModule):  # type: ignore[attr-defined]
+            check_batch(batch, self.model.config)
 
     def _finish_gradients(self, step: int) -> StepReport:
         """Turn the gradient of the summed loss into that of its mean, check it, and clip it."""

@@ -11,7 +11,8 @@ from torch import Tensor
 class Sums:
     """Named running sums. Ranks may see different numbers of batches and different names, even none."""
 
-    def __init__(self) -> None:
+    def __init__(self, world_size: int) -> None:
+        self._world_size = world_size  # The Trainer's: a process group can outlive the one that made it.
         self._terms: dict[str, list[Tensor | float]] = defaultdict(list)
 
     def add(self, name: str, value: Tensor | float) -> None:
@@ -20,16 +21,16 @@ class Sums:
     def across_ranks(self) -> dict[str, float]:
         """Every rank must call this."""
         ranks = [{name: math.fsum(map(float, terms)) for name, terms in self._terms.items()}]
-        if dist.is_available() and dist.is_initialized():
-            own, ranks = ranks[0], ranks * dist.get_world_size()
+        if self._world_size > 1:
+            own, ranks = ranks[0], ranks * self._world_size
             with torch.inference_mode(False):  # Gloo writes its results from a thread outside inference mode.
                 dist.all_gather_object(ranks, own)
         return {name: math.fsum(rank.get(name, 0) for rank in ranks) for name in sorted(set().union(*ranks))}
 
 
 class ValidationTotals:
-    def __init__(self) -> None:
-        self._sums = Sums()
+    def __init__(self, world_size: int) -> None:
+        self._sums = Sums(world_size)
 
     def add(self, source: str | None, nats: Tensor, targets: Tensor, target_bytes: int) -> None:
         for prefix in ("val", f"val/{source}") if source else ("val",):

@@ -36,12 +36,21 @@ def parameter_groups(model: K3, config: OptimConfig) -> list[dict[str, Any]]:
     members: dict[tuple[Any, ...], list[Tensor]] = defaultdict(list)
     for name, param in model.named_parameters():
         if param.requires_grad:
-            lr = next((lr for pattern, lr in config.lr_by_name.items() if fnmatchcase(name, pattern)), config.lr)
-            weight_decay = config.weight_decay if param in matrices or param in for_adamw else 0.0
+            pattern = next((pattern for pattern in config.lr_by_name if fnmatchcase(name, pattern)), None)
+            decays = param in matrices or param in for_adamw
             muon = config.optimizer != "adamw" and param in matrices and param not in for_adamw
-            members[lr, lr, weight_decay, "muon" if muon else "adamw", heads.get(param) if muon else None].append(param)
-    keys = ("lr", "peak_lr", "weight_decay", "algorithm", "row_blocks")
-    return [{"params": params, **dict(zip(keys, values, strict=True))} for values, params in members.items()]
+            members[pattern, decays, muon, heads.get(param) if muon else None].append(param)
+    # Grouped by role and not by value, so that a saved state still fits when a rate or the decay changes.
+    return [
+        {
+            "params": params,
+            **dict.fromkeys(("lr", "peak_lr"), config.lr_by_name.get(pattern, config.lr)),
+            "weight_decay": config.weight_decay if decays else 0.0,
+            "algorithm": "muon" if muon else "adamw",
+            "row_blocks": row_blocks,
+        }
+        for (pattern, decays, muon, row_blocks), params in members.items()
+    ]
 
 
 def apply_name_patterns(model: nn.Module, config: OptimConfig) -> None:

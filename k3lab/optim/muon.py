@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
+from k3lab.errors import UserError
 from k3lab.optim.newton_schulz import orthogonalize
 
 MAX_BATCH_ELEMENTS = 2**27  # Bounds the memory of one Newton-Schulz batch.
@@ -43,6 +44,13 @@ class Muon(torch.optim.Optimizer):
     ) -> None:
         defaults = {"lr": lr, "weight_decay": weight_decay, "momentum": momentum, "betas": betas, "eps": eps}
         super().__init__(params, defaults | {"algorithm": "muon", "row_blocks": None})
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        if param_group["algorithm"] not in ("muon", "adamw"):
+            raise UserError(f"a group's algorithm is muon or adamw, got {param_group['algorithm']!r}")
+        if param_group["algorithm"] == "muon" and any(param.ndim < 2 for param in param_group["params"]):
+            raise UserError('Muon orthogonalises matrices; put gains and biases in a group with algorithm="adamw"')
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:

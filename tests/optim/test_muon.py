@@ -3,6 +3,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
+from k3lab.errors import UserError
 from k3lab.optim import Muon, muon
 from k3lab.optim.newton_schulz import orthogonalize
 
@@ -74,3 +75,11 @@ def test_bfloat16_stays_near_float64_even_for_a_gradient_of_low_rank():
         matrices = matrix[None].bfloat16()
         exact = orthogonalize(matrices.double())
         assert (orthogonalize(matrices) - exact).norm() / exact.norm() < 0.06
+
+
+def test_a_vector_or_a_misspelt_algorithm_is_not_orthogonalised_in_silence():
+    layer = nn.Linear(3, 4)
+    with pytest.raises(UserError, match="gains and biases"):
+        Muon(layer.parameters(), lr=0.1)
+    with pytest.raises(UserError, match="muon or adamw, got 'adam'"):
+        Muon([{"params": [layer.weight], "algorithm": "adam"}], lr=0.1)

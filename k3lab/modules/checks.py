@@ -1,0 +1,43 @@
+"""What a user's own `Trainer` or loader could get wrong without any error."""
+
+import math
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy
+
+from k3lab.datamodules import Batch
+from k3lab.errors import UserError
+from k3lab.model import ModelConfig
+
+
+def check_trainer(trainer: Trainer) -> None:
+    if trainer.precision not in ("bf16-mixed", "32-true", "64-true"):
+        raise UserError(
+            f"precision {trainer.precision} is not supported: float16 cannot hold KDA's decays, and the "
+            "weights must stay in float32. Use bf16-mixed or 32-true"
+        )
+    strategy = trainer.strategy
+    if not isinstance(strategy, SingleDeviceStrategy | DDPStrategy) or isinstance(strategy, DeepSpeedStrategy):
+        raise UserError(f"{type(strategy).__name__} is not supported: Muon and QK-Clip need whole matrices. Use ddp")
+
+
+def check_batch(batch: object, config: ModelConfig) -> None:
+    """With pictures this waits for the device, to count their placeholders."""
+    if not isinstance(batch, Batch):
+        raise UserError(f"the loader must yield k3lab.datamodules.Batch, not {type(batch).__name__}")
+    ids = batch.input_ids
+    for name, mask in (("loss_mask", batch.loss_mask), ("token_mask", batch.token_mask)):
+        if mask.dtype != torch.bool or mask.shape != ids.shape:
+            raise UserError(f"{name} must be bool {list(ids.shape)}, got {mask.dtype} {list(mask.shape)}")
+    if (end := int(batch.document_offsets[-1])) != ids.numel():
+        raise UserError(f"document_offsets end at {end}, but input_ids hold {ids.numel()} tokens")
+
+    vision, placeholder = config.vision_config, config.media_placeholder_token_id
+    if batch.grid_thws is not None and vision is not None and placeholder is not None:
+        tokens = int(batch.grid_thws[:, 1:].prod(-1).sum()) // math.prod(vision.merge_kernel_size)
+        if (placeholders := int((ids == placeholder).sum())) != tokens:
+            raise UserError(
+                f"the batch's pictures make {tokens} tokens, but input_ids hold {placeholders} placeholders "
+                f"(id {placeholder}); keep each picture's run whole"
+            )
