@@ -16,8 +16,8 @@ from k3lab.ops.documents import Documents
 class Throughput(Callback):
     """Logs averages since the last logged step, leaving out the first step, validation and checkpoints.
 
-    `throughput/tokens_per_s` counts all ranks and no padding. `tflops`, `mfu` and `data_wait` (the share of time
-    between one batch and the next) are rank 0's.
+    Padding counts for nothing. `throughput/tokens_per_s` covers all ranks; `tflops`, `mfu` and `data_wait` (the share
+    of time between one batch and the next) are rank 0's.
 
     Args:
         peak_tflops: the device's peak, for MFU. By default a known GPU's datasheet figure; other devices log no MFU.
@@ -46,6 +46,7 @@ class Throughput(Callback):
     ) -> None:
         module, step = k3_module(pl_module), trainer.global_step
         self._flops += self._count_flops.of_batch(Documents(batch.document_offsets, module.device), batch.grid_thws)
+        self._padding.append((~batch.token_mask).sum(1))  # Read when the window closes, so as not to wait for a GPU.
         report = module.last_step if ends_step(trainer, batch_idx) else None
         closes_window = report is not None and (module.is_logged(step) or step == self._first_step)
         if closes_window and module.device.type != "cpu":
@@ -67,12 +68,15 @@ class Throughput(Callback):
     def _start_window(self) -> None:
         self._working = self._waiting = 0.0
         self._tokens = self._flops = 0
+        self._padding: list[torch.Tensor] = []
 
     def _figures(self) -> dict[str, float]:
         seconds = self._working + self._waiting
+        padding = torch.cat(self._padding).tolist()  # Each row's is a document of its own.
+        flops = self._flops - sum(length * self._count_flops.per_token(length) for length in padding)
         figures = {
             "throughput/tokens_per_s": self._tokens / seconds,
-            "throughput/tflops": self._flops / seconds / 1e12,
+            "throughput/tflops": flops / seconds / 1e12,
             "throughput/data_wait": self._waiting / seconds,
         }
-        return figures | ({"throughput/mfu": self._flops / seconds / self._peak} if self._peak else {})
+        return figures | ({"throughput/mfu": flops / seconds / self._peak} if self._peak else {})

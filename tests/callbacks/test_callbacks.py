@@ -46,7 +46,7 @@ def test_throughput_divides_the_window_s_work_by_its_time(monkeypatch):
     monkeypatch.setattr(throughput, "time", type("Clock", (), {"perf_counter": lambda: next(clock)}))
     module, batch = toy_module(), row(1)
     metrics = fit(module, [batch] * 6, accumulate=2, callbacks=[Throughput(peak_tflops=1e-6)]).callback_metrics
-    flops = TrainingFlops(module.model).of_batch(Documents(batch.document_offsets, "cpu"))
+    flops = TrainingFlops(module.model).of_batch(Documents.from_lengths([20, 9], "cpu"))  # Not the padding.
     assert metrics["throughput/tokens_per_s"] == pytest.approx(29 / 4)
     assert metrics["throughput/data_wait"] == pytest.approx(1 / 4)
     assert metrics["throughput/mfu"] == pytest.approx(flops / 4 / 1e6)
