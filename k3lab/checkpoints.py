@@ -66,4 +66,6 @@ def read_newest_checkpoint(run_dir: Path, verify: bool = True) -> dict[str, Any]
             return read_checkpoint(file, verify)
         except DamagedCheckpointError as error:
             log.warning("%s; trying the one before it", error)
+    if not checkpoints_in(run_dir) and (others := sorted((run_dir / "checkpoints").glob("*.ckpt"))):
+        raise UserError(f"`fit` did not write {run_dir}; name one of its checkpoints, such as {others[-1]}")
     raise UserError(f"{run_dir} has no readable checkpoint in checkpoints/")

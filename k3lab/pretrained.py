@@ -14,6 +14,7 @@ from k3lab.checkpoints import KEY, read_checkpoint, read_newest_checkpoint
 from k3lab.datamodules import Tokenizer
 from k3lab.errors import UserError
 from k3lab.model import K3, ModelConfig, huggingface
+from k3lab.model.huggingface.tensors import ALWAYS_FLOAT32
 from k3lab.vision import ImageProcessor
 
 log = logging.getLogger(__name__)
@@ -29,6 +30,9 @@ class Pretrained:
     def build(self, dtype: torch.dtype = torch.float32) -> K3:
         with torch.random.fork_rng(devices=[]):
             model = K3(self.config).to(dtype)
+        for name, param in model.named_parameters():
+            if name.endswith(ALWAYS_FLOAT32):
+                param.data = param.data.to(torch.promote_types(dtype, torch.float32))
         model.load_state_dict(self.state_dict)
         return model.eval()
 
@@ -101,9 +105,13 @@ def _is_huggingface(path: Path) -> bool:
 
 def _read_any_checkpoint(path: Path, verify: bool) -> dict[str, Any]:
     if path.is_file():
+        if path.suffix in (".safetensors", ".json", ".yaml"):
+            raise UserError(f"{path} is only part of a model; name the folder that holds it")
         return read_checkpoint(path, verify)
     if (path / "checkpoints").is_dir() or (path / "recipe.yaml").exists():
         return read_newest_checkpoint(path, verify)
+    if path.name == "checkpoints" and path.is_dir():
+        raise UserError(f"{path} holds a run's checkpoints; name the folder above it, or one of its files")
     problem = "has neither checkpoints/ nor config.json" if path.exists() else "does not exist"
     raise UserError(f"{path} {problem}; a model is a run folder, a checkpoint, or a folder in the Hugging Face layout")
 

@@ -41,6 +41,14 @@ def test_a_run_folder_gives_its_newest_whole_checkpoint(tmp_path, caplog):
     assert files[3].name in caplog.text and "fails its checksum" in caplog.text
 
 
+def test_loading_in_bfloat16_does_not_round_what_the_release_keeps_in_float32(tmp_path):
+    model, ids = toy_model(num_experts_per_token=4), random_ids(1, 5)
+    loaded = k3lab.load(save(model, tmp_path / "model.ckpt"), dtype=torch.bfloat16)
+    for name in ("A_log", "dt_bias", "q_conv1d.weight", "o_norm.weight"):
+        assert torch.equal(*(each.get_parameter(f"backbone.layers.0.mixer.{name}") for each in (loaded, model)))
+    torch.testing.assert_close(loaded(ids).logits, model(ids).logits.bfloat16(), atol=0.15, rtol=0)
+
+
 def test_a_checkpoint_imports_its_classes_only_when_allowed(tmp_path, monkeypatch):
     (tmp_path / "strangers_layer.py").write_text("from k3lab.model.feed_forward import GatedFeedForward as Layer")
     monkeypatch.syspath_prepend(tmp_path)
@@ -56,9 +64,14 @@ def test_a_checkpoint_imports_its_classes_only_when_allowed(tmp_path, monkeypatc
 def test_what_is_no_model_is_named(tmp_path):
     torch.save({"weights": torch.zeros(1)}, tmp_path / "foreign.ckpt")
     torch.save({"k3lab": UserError()}, tmp_path / "pickled.ckpt")
+    (tmp_path / "model.safetensors").touch()
     (tmp_path / "notes.txt").write_text("hello")
     save(toy_model(), tmp_path / "future.ckpt", format_version=99)
+    save(toy_model(), tmp_path / "version_0" / "checkpoints" / "epoch=0-step=5.ckpt")
     for name, message in {
+        "version_0": "name one of its checkpoints, such as .*epoch=0-step=5.ckpt",
+        "version_0/checkpoints": "name the folder above it",
+        "model.safetensors": "name the folder that holds it",
         "nowhere": "does not exist",
         ".": "neither checkpoints/ nor config.json",
         "notes.txt": "no checkpoint",
@@ -87,6 +100,7 @@ def test_an_export_generates_what_its_run_does(run, tmp_path, golden, capsys):
         ([], "the prompt is empty"),
         (["--image", "missing.png"], "missing.png"),
         (["--prompt", "a", "--temperature", "-1"], "temperature must be 0 or more"),
+        (["--prompt", "a", "--seed", str(2**64)], "seed must be from 0"),
     ],
 )
 def test_generate_answers_a_mistake_with_status_2(run, capsys, arguments, message):

@@ -25,6 +25,8 @@ class Sampling:
             raise UserError(f"max_new_tokens must be at least 1, got {self.max_new_tokens}")
         if not 0 <= self.temperature < math.inf:
             raise UserError(f"temperature must be 0 or more, got {self.temperature}")
+        if not 0 <= self.seed < 2**64:
+            raise UserError(f"seed must be from 0 to 2**64 - 1, got {self.seed}")
 
 
 class Generator:
@@ -44,6 +46,8 @@ class Generator:
     @torch.no_grad()
     def stream(self, prompts: Sequence[Encoded], sampling: Sampling | None = None) -> Iterator[tuple[int, int]]:
         """(index of the prompt, token) as each token is drawn."""
+        if not prompts:
+            return
         sampling = sampling or Sampling()
         limit = self.model.config.max_position_embeddings
         if (longest := max(len(prompt.ids) for prompt in prompts)) + sampling.max_new_tokens > limit:

@@ -57,6 +57,10 @@ def test_a_seed_fixes_the_samples():
     assert first == again != other
 
 
+def test_no_prompts_get_no_replies():
+    assert generator_for(toy_model()).generate([]) == []
+
+
 def test_a_request_past_the_context_is_refused():
     with pytest.raises(UserError, match="3 prompt tokens and 8 new ones exceed the model's limit of 10"):
         generator_for(toy_model(max_position_embeddings=10)).generate(PROMPTS[:1], Sampling(8))
