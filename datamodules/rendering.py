@@ -61,7 +61,7 @@ def render_chat(
     for message, attributes in _with_attributes(messages):
         if message.role == "assistant":
             yield from render_reply_prefix(effort)
-            yield from _segments(_reply(message, thinks=effort is not None), True)
+            yield from _segments(_reply(message, thinks=effort is not None), message.is_target)
         else:
             yield from _segments(_message(message.content, **attributes), False)
 

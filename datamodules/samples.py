@@ -47,10 +47,17 @@ class Message:
     reasoning: str | None = None
     tool_calls: Sequence[ToolCall] = ()
     tool_call_id: str | None = None
+    weight: int = 1  # 0 makes an assistant's message context only, as in OpenAI's fine-tuning files
 
     def __post_init__(self) -> None:
         if self.role not in ROLES:
             raise DataError(f"a message's role must be one of {', '.join(ROLES)}, got {self.role!r}")
+        if self.weight not in (0, 1):
+            raise DataError(f"a message's weight must be 0 or 1, got {str(self.weight)[:100]}")
+
+    @property
+    def is_target(self) -> bool:
+        return self.role == "assistant" and self.weight == 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,7 +80,7 @@ class Sample:
         if self.effort is not None and self.effort not in EFFORTS:
             raise DataError(f"effort must be one of {', '.join(EFFORTS)}, got {self.effort!r}")
         if self.messages:
-            if not any(message.role == "assistant" for message in self.messages):
+            if not any(message.is_target for message in self.messages):
                 raise DataError("the conversation has no assistant message to learn from")
         elif not any(isinstance(part, str) and part.strip() for part in self.parts):
             raise DataError("its text is empty")
@@ -182,6 +189,7 @@ def _read_message(message: Any, files: Mapping[str, bytes]) -> Message:
         reasoning=None if reasoning is None else _expect(reasoning, str, "reasoning_content"),
         tool_calls=[_read_call(call) for call in _expect(message.get("tool_calls") or [], list, "tool_calls")],
         tool_call_id=None if call_id is None else str(call_id),
+        weight=1 if message.get("weight") is None else message["weight"],
     )
 
 
@@ -220,6 +228,7 @@ def _write_message(message: Message, files: dict[str, bytes]) -> dict[str, Any]:
         "reasoning_content": message.reasoning,
         "tool_calls": calls or None,
         "tool_call_id": message.tool_call_id,
+        "weight": None if message.weight else 0,
     }
     return {name: value for name, value in written.items() if value is not None}
 

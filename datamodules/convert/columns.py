@@ -15,6 +15,9 @@ TEXT_NAMES = (
     *("caption", "captions", "text", "txt", "sentences", "sentence", "comment", "description", "alttext", "alt"),
     *("content", "body", "raw", "prompt", "title"),
 )
+# These describe a picture. Without one they usually lead up to another column: a completion, or an article.
+_LEADING_NAMES = ("prompt", "title")
+_REPLIES = ("completion", "response", "answer", "output")
 _PICTURE_NAMES = ("image", "imagepath", "imagefile", "imagename", "img", "imgpath", "video", "videopath", "imageid")
 # Text corpora have these too, so the name alone proves nothing.
 _FILE_NAMES = ("filename", "filepath", "file", "path", "photo", "picture", "images", "imageurl", "url")
@@ -55,18 +58,18 @@ def find_columns(rows: Sequence[Fields], options: PackOptions, has_pictures: boo
 
     others = [name for name in names if name != media]
     ranks = {name: rank for name in others if (rank := text_rank(name)) is not None and _mostly(rows, name, _is_text)}
-    if ranks:
+    if ranks and (media is not None or TEXT_NAMES[min(ranks.values())] not in _LEADING_NAMES):
         return Columns(media, tuple(name for name, rank in ranks.items() if rank == min(ranks.values())))
     wordy = [name for name in others if _mostly(rows, name, _has_words)]
-    candidates = [name for name in wordy if _mostly(rows, name, _is_phrase)] or wordy
+    phrases = [name for name in wordy if _mostly(rows, name, _is_phrase) or name in ranks or plain(name) in _REPLIES]
+    candidates = phrases or wordy
     if len(candidates) == 1:
         return Columns(media, (candidates[0],))
-    cause = (
-        f"the text could be in {_listed(candidates)}"
-        if candidates
-        else f"none of its columns ({_listed(names)}) holds text"
-    )
-    raise DataError(f"{cause}; choose a column with --text-column")
+    if not candidates:
+        raise DataError(f"none of its columns ({_listed(names)}) holds text; choose a column with --text-column")
+    has_replies = any(plain(name) in _REPLIES for name in candidates)
+    hint = ", or write each pair as the `messages` of a conversation" * has_replies
+    raise DataError(f"the text could be in {_listed(candidates)}; choose a column with --text-column{hint}")
 
 
 def find_media_column(rows: Sequence[Fields], options: PackOptions, has_pictures: bool = False) -> str | None:

@@ -13,7 +13,7 @@ from k3lab.datamodules.samples import Media, Part, Sample
 
 Load = Callable[[Any], Media]
 
-_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
+_OTHER_ROLES = {"human": "user", "gpt": "assistant", "function": "tool"}  # ShareGPT's, and OpenAI's older form
 _PLACEHOLDER = re.compile("(<image>|<video>)")
 
 
@@ -22,7 +22,7 @@ def is_structured(fields: dict[str, Any]) -> bool:
     match _lowered(fields):
         case {"messages": list() | str()} | {"conversations": list() | str()}:
             return True
-        case {"texts": list(), "images": list()}:
+        case {"texts": list(), "images": list()} | {"text_list": list(), "image_info": list()}:
             return True
         case {"content": list(parts)}:
             return any(isinstance(part, dict) for part in parts)
@@ -43,8 +43,22 @@ def structured_sample(fields: dict[str, Any], load: Load) -> Sample:
             places = zip(images, texts, strict=True)
             content = [part for image, text in places for part in (image and {"image": image}, text) if part]
             return Sample(_ContentReader({}, load).parts(content))
+        case {"text_list": list(sentences), "image_info": list(pictures)}:
+            return Sample(_ContentReader({}, load).parts(_before_their_sentences(pictures, sentences)))
     parts = reader.parts(fields.get("content", fields.get("text")))
     return Sample([*reader.unplaced(), *parts])
+
+
+def _before_their_sentences(pictures: list[Any], sentences: list[Any]) -> list[Any]:
+    """Multimodal C4: each picture names the sentence that it belongs to."""
+    content: list[list[Any]] = [[f" {sentence}" if index else sentence] for index, sentence in enumerate(sentences)]
+    for picture in pictures:
+        match picture:
+            case {"image_name": name, "matched_text_index": int(index)} if 0 <= index < len(sentences):
+                content[index].insert(-1, {"image": name})
+            case _:
+                raise DataError("each of its image_info needs an image_name and a matched_text_index in its text_list")
+    return [part for parts in content for part in parts]
 
 
 def _conversation(fields: dict[str, Any], messages: Any, reader: "_ContentReader") -> Sample:
@@ -58,7 +72,7 @@ def _conversation(fields: dict[str, Any], messages: Any, reader: "_ContentReader
         content = reader.parts(message.get("content", message.get("value")))
         reasoning = message.get("reasoning_content", message.get("reasoning"))
         turn: dict[str, Any] = {
-            "role": _SHAREGPT_ROLES.get(role, role),
+            "role": _OTHER_ROLES.get(role, role),
             "content": content,
             "reasoning_content": reasoning,
         }
@@ -72,7 +86,10 @@ def _conversation(fields: dict[str, Any], messages: Any, reader: "_ContentReader
     for turn in turns:
         turn["content"] = [part if isinstance(part, str) else _stored(part, files) for part in turn["content"]]
     effort = fields.get("effort", fields.get("reasoning_effort"))
-    chat = {"messages": turns, "tools": _parsed(fields.get("tools"), "tools"), "effort": effort}
+    tools = _parsed(fields.get("tools"), "tools")
+    if tools is None and isinstance(functions := _parsed(fields.get("functions"), "functions"), list):
+        tools = [{"type": "function", "function": function} for function in functions]  # OpenAI's older form
+    chat = {"messages": turns, "tools": tools, "effort": effort}
     try:
         check_text(json.dumps(chat, ensure_ascii=False))
     except (TypeError, RecursionError) as error:

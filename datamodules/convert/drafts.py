@@ -1,10 +1,13 @@
 """From a row to finished samples. This is the slow part, and it runs in parallel."""
 
+import ast
 import hashlib
 import json
 import math
 import os
+import re
 import unicodedata
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -18,6 +21,9 @@ from k3lab.datamodules.errors import DataError
 from k3lab.datamodules.samples import Media, Sample
 from k3lab.datamodules.shards import MAX_SAMPLE_BYTES, MAX_SAMPLE_FILES
 from k3lab.datamodules.skipped import Skip
+
+_QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""")
+_LIST = re.compile(rf"\[(?:\s*(?:{_QUOTED.pattern})\s*+,?)+\s*\]")
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,7 +93,7 @@ def _texts(value: Any, are_captions: bool) -> list[str]:
     match value:
         case None | float() if value is None or math.isnan(value):  # tables write a missing value as NaN
             return []
-        case str() if are_captions and (several := _json_list(value)):
+        case str() if are_captions and (several := _listed(value)):
             return _texts(several, are_captions)
         case str():
             text = check_text(_as_typed(value) if are_captions else value)
@@ -104,9 +110,12 @@ def _as_typed(caption: str) -> str:
     return unicodedata.normalize("NFC", caption).replace("\xa0", " ").replace("\0", "").strip()
 
 
-def _json_list(cell: str) -> list[str] | None:
-    try:
-        value = json.loads(cell) if cell.startswith('["') else None
-    except (ValueError, RecursionError):
+def _listed(cell: str) -> list[str] | None:
+    """The strings of a list that was saved in one cell: as JSON, as pandas prints it, or without commas by NumPy."""
+    if not _LIST.fullmatch(cell):
         return None
-    return value if value and all(isinstance(item, str) for item in value) else None
+    with suppress(ValueError):
+        return json.loads(cell)
+    with suppress(ValueError, SyntaxError):
+        return [ast.literal_eval(item) for item in _QUOTED.findall(cell)]
+    return None

@@ -69,6 +69,14 @@ def test_a_conversation_is_xtml_with_loss_on_what_the_assistant_generates():
     assert short(document.ids[document.is_target]) == first + second
 
 
+def test_a_reply_of_weight_zero_is_seen_and_not_learnt():
+    document = ENCODER.encode(Sample(messages=[Message("assistant", ["wrong"], weight=0), Message("assistant", ["a"])]))
+    assert "wrong" in short(document.ids)
+    assert short(document.ids[document.is_target]) == "a)response|)message|$"
+    with pytest.raises(DataError, match="no assistant message to learn from"):
+        Sample(messages=[Message("assistant", ["wrong"], weight=0)])
+
+
 def test_a_conversation_thinks_only_if_it_has_reasoning_or_an_effort():
     plain = ENCODER.encode(Sample(messages=[Message("assistant", ["a"])]))
     assert short(plain.ids) == '(message role="assistant"|(response|a)response|)message|$'

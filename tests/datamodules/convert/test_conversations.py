@@ -101,3 +101,22 @@ def test_a_bad_conversation_is_skipped_with_the_cause(tmp_path, pictures, row, c
     assert len(result.samples) == 1
     assert "line 2: " in result.skipped[0]
     assert cause in result.skipped[0]
+
+
+def test_openais_weights_and_older_function_calls_are_kept(tmp_path):
+    messages = [
+        {"role": "user", "content": "Time?"},
+        {"role": "assistant", "function_call": {"name": "now", "arguments": "{}"}, "weight": 0},
+        {"role": "function", "name": "now", "content": "12"},
+        {"role": "assistant", "content": "Noon", "weight": 1},
+    ]
+    sample = only_sample(tmp_path, {"messages": messages, "functions": [{"name": "now"}]})
+    assert [message.role for message in sample.messages] == ["user", "assistant", "tool", "assistant"]
+    assert [message.is_target for message in sample.messages] == [False, False, False, True]
+    assert sample.tools == [{"type": "function", "function": {"name": "now"}}]
+
+
+def test_multimodal_c4_puts_each_picture_before_its_sentence(tmp_path, pictures):
+    info = [{"image_name": "b.png", "matched_text_index": 1}, {"image_name": "a.jpg", "matched_text_index": 0}]
+    sample = only_sample(tmp_path, {"text_list": ["One.", "Two."], "image_info": info, "url": "https://example.org"})
+    assert sample.parts == [pictures[0], "One.", pictures[1], " Two."]

@@ -167,3 +167,18 @@ def test_a_line_or_a_json_file_past_its_limit_is_refused(tmp_path, monkeypatch):
         packed(write_jsonl(tmp_path / "a.jsonl", [*ROWS, {"text": "a" * 1000}]))
     with pytest.raises(DataError, match="limit of 1,000"):
         packed(write(tmp_path / "a.json", json.dumps(ROWS * 50, indent=1)))
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": "Name a colour", "completion": "Red"},
+        {"prompt": "Colour?", "response": "It is red"},
+        {"title": "Red", "article": "Red is a colour."},
+    ],
+)
+def test_a_prompt_or_title_does_not_stand_for_the_text_that_follows_it(tmp_path, row):
+    with pytest.raises(DataError, match=r"the text could be in .* --text-column"):
+        packed(write_jsonl(tmp_path / "pairs.jsonl", [row]))
+    first = next(iter(row))
+    assert packed(write_jsonl(tmp_path / "alone.jsonl", [{"id": "a1", first: row[first]}])).texts == [row[first]]

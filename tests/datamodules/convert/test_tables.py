@@ -189,3 +189,20 @@ def test_flickr_caption_files_give_the_known_answers(real_data, tmp_path, name):
     assert len({file for file, _ in result.captions}) == 200
     assert sum("," in caption for _, caption in result.captions) == 52
     assert len(result.skipped) == name.endswith(".csv")
+
+
+@pytest.mark.parametrize(
+    ("cell", "captions"),
+    [
+        (json.dumps(["A cat", "It's é"]), ["A cat", "It's é"]),
+        (str(["A cat", "It's é"]), ["A cat", "It's é"]),
+        ("['A cat'\n \"It's é\"]", ["A cat", "It's é"]),
+        ("['A cat'] on a mat", ["['A cat'] on a mat"]),
+    ],
+    ids=["json", "pandas", "numpy", "no list"],
+)
+def test_a_list_saved_in_one_cell_gives_a_sample_for_each_caption(tmp_path, cell, captions):
+    write_pictures(tmp_path, "a.jpg")
+    content = io.StringIO()
+    csv.writer(content).writerows([("image", "caption"), ("a.jpg", cell)])
+    assert packed(write(tmp_path / "captions.csv", content.getvalue())).captions == [("a.jpg", c) for c in captions]
