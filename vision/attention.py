@@ -11,7 +11,7 @@ from .layout import upload
 
 
 class AttentionPath(NamedTuple):
-    backend: str  # "flash": one call for all items; "sdpa": one call per distinct length
+    backend: str  # "varlen": one fused call for all items; "sdpa": one call per distinct length
     reason: str
 
 
@@ -26,7 +26,7 @@ def attention_path(device: torch.device, dtype: torch.dtype, head_dim: int) -> A
         return AttentionPath("sdpa", "this build of PyTorch has no flash attention")
     if torch.cuda.get_device_capability(device) < (8, 0):
         return AttentionPath("sdpa", "the GPU is older than Ampere")
-    return AttentionPath("flash", "CUDA in half precision")
+    return AttentionPath("varlen", "CUDA in half precision; PyTorch picks FlashAttention or cuDNN")
 
 
 class PackedAttention:
@@ -39,11 +39,11 @@ class PackedAttention:
         self.group_patches: list[int] = (distinct * counts).tolist()
 
     def __call__(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
-        if attention_path(q.device, q.dtype, q.shape[-1]).backend == "flash":
-            return self.flash(q, k, v)
+        if attention_path(q.device, q.dtype, q.shape[-1]).backend == "varlen":
+            return self.varlen(q, k, v)
         return self.sdpa(q, k, v)
 
-    def flash(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+    def varlen(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
         longest = self.group_lengths[-1]
         return cast(torch.Tensor, varlen_attn(q, k, v, self.boundaries, self.boundaries, longest, longest))
 

@@ -16,7 +16,7 @@ from k3lab.runs.curves import draw_curves
 from k3lab.runs.folder import RunFolder
 from k3lab.runs.metrics import read_metrics
 
-_BACKENDS = {"triton": "Triton", "torch": "PyTorch", "flash": "FlashAttention", "sdpa": "PyTorch"}
+_BACKENDS = {"triton": "Triton", "torch": "PyTorch", "varlen": "Fused", "sdpa": "PyTorch"}
 _BAR_SECONDS = 0.25  # reading the loss waits for the GPU, so it is not read at every step
 _LINE_SECONDS = 30.0
 _CURVES_SECONDS = 300.0

@@ -169,7 +169,7 @@ def test_the_attention_path_gives_its_reason():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("head_dim", [16, 64, 128])
-def test_flash_attention_matches_the_portable_path(head_dim):
+def test_fused_attention_matches_the_portable_path(head_dim):
     lengths = np.array([4, 4, 24, 176, 176, 192, 1000])
     attend = PackedAttention(lengths, torch.device("cuda"))
     *qkv, direction = torch.randn(4, lengths.sum(), 3, head_dim, device="cuda").bfloat16()
@@ -179,16 +179,16 @@ def test_flash_attention_matches_the_portable_path(head_dim):
         out = path(*inputs)
         return out, *torch.autograd.grad(out, inputs, direction.to(dtype))
 
-    for actual, expected in zip(run(attend.flash, torch.bfloat16), run(attend.sdpa, torch.float64), strict=True):
+    for actual, expected in zip(run(attend.varlen, torch.bfloat16), run(attend.sdpa, torch.float64), strict=True):
         assert (actual - expected).norm() / expected.norm() < 0.01
 
 
 @pytest.mark.gpu
-def test_a_gpu_step_takes_flash_attention_and_never_waits_for_the_device():
+def test_a_gpu_step_takes_fused_attention_and_never_waits_for_the_device():
     encoder, pixels = VisionEncoder(SMALL, 24), random_patches(GRIDS)
     expected = encoder(pixels, GRIDS)
     encoder, pixels = encoder.cuda(), pixels.cuda()
-    assert encoder.attention_path(pixels.device, torch.bfloat16).backend == "flash"
+    assert encoder.attention_path(pixels.device, torch.bfloat16).backend == "varlen"
     torch.cuda.set_sync_debug_mode("error")
     try:
         with torch.autocast("cuda", torch.bfloat16):
