@@ -72,7 +72,7 @@ class CheckReport:
 
 class _Seen(NamedTuple):
     sample: Sample
-    pieces: int
+    is_cut: bool
     sizes: list[tuple[str, int]]
     picture: tuple[Tensor, tuple[int, int, int]] | None
 
@@ -109,7 +109,7 @@ def _see(encoder: Encoder, text: str | None, seq_len: int, record: Record) -> _S
     try:
         sample = Sample.from_record(record, text)
         document = encoder.encode(sample)
-        pieces = document.cut(seq_len)
+        document.cut(seq_len)  # refuses a picture that no row can hold
         patches = encoder.patchify(document.items)
     except (DataError, ImageError) as error:
         return Skip(record.name, str(error))
@@ -117,7 +117,7 @@ def _see(encoder: Encoder, text: str | None, seq_len: int, record: Record) -> _S
     sizes += [("image_tokens", encoder.processor.num_tokens(item.grid)) for item in document.items if encoder.processor]
     for media in sample.media:
         sizes += [] if media.is_video else zip(("width", "height"), image_size(media.data), strict=True)
-    return _Seen(sample, len(pieces), sizes, (patches[0], document.items[0].grid) if patches else None)
+    return _Seen(sample, len(document) > seq_len, sizes, (patches[0], document.items[0].grid) if patches else None)
 
 
 def _count(seen: _Seen, report: CheckReport) -> None:
@@ -128,6 +128,6 @@ def _count(seen: _Seen, report: CheckReport) -> None:
     report.kinds[kind] += 1
     report.images += len(media) - videos
     report.videos += videos
-    report.cut += seen.pieces > 1
+    report.cut += seen.is_cut
     for name, value in seen.sizes:
         report.sizes[name].add(value)

@@ -28,12 +28,13 @@ class Document:
     is_prose: bool = False  # text alone, which loses little by a cut
     source: str = ""
     name: str = ""
+    is_piece: bool = False  # of a longer document
 
     def __len__(self) -> int:
         return self.table.shape[1]
 
     def __reduce__(self) -> tuple[Any, ...]:  # bytes pickle several times faster than a small array
-        return _from_bytes, (self.table.tobytes(), self.items, self.is_prose, self.source, self.name)
+        return _from_bytes, (self.table.tobytes(), self.items, self.is_prose, self.source, self.name, self.is_piece)
 
     @property
     def ids(self) -> np.ndarray:
@@ -49,7 +50,7 @@ class Document:
             for item in self.items
             if start <= item.start and item.end <= end
         ]
-        return Document(self.table[:, start:end], items, self.is_prose, self.source, self.name)
+        return Document(self.table[:, start:end], items, self.is_prose, self.source, self.name, is_piece=True)
 
     def cut(self, seq_len: int) -> list["Document"]:
         """Pieces of at most `seq_len` tokens. They overlap by one token, since a first token is never a target.

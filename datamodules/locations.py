@@ -23,7 +23,8 @@ from k3lab.datamodules.signals import stop_signals_blocked
 
 MAX_SHARDS = 1_000_000
 SUFFIXES = (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
-_SCHEME = re.compile(r"(pipe):|([a-z][a-z0-9+]*)://")
+_SCHEME = re.compile(r"(pipe|file):|([a-z][a-z0-9+]*)://")
+_JOINER = re.compile(r"(?:(?<=\.tar)|(?<=gz))::(?!pipe:)")  # webdataset's way to list several patterns in one
 _DECOMPRESSORS: dict[bytes, Any] = {b"\x1f\x8b\x08": gzip.open, b"\xfd7zXZ\0": lzma.open}
 _DECOMPRESSORS |= {b"BZh%d1AY" % level: bz2.open for level in range(1, 10)}
 
@@ -36,16 +37,17 @@ def find_shards(patterns: str | Sequence[str], split: str | None = None) -> list
     """
     shards: list[str] = []
     for pattern in [patterns] if isinstance(patterns, str) else patterns:
-        for name in _expand_braces(pattern):
+        for name in _expand(pattern):
             shards += _find(name, split)
     return list(dict.fromkeys(shards))
 
 
-def _expand_braces(pattern: str) -> list[str]:
+def _expand(pattern: str) -> list[str]:
     if os.path.exists(pattern):  # noqa: PTH110 (Path.exists raises on a name too long to be a file)
         return [pattern]
     try:
-        names = list(islice(braceexpand(pattern, escape=False), MAX_SHARDS + 1))
+        expanded = (name for part in _JOINER.split(pattern) for name in braceexpand(part, escape=False))
+        names = list(islice(expanded, MAX_SHARDS + 1))
     except ValueError:
         raise DataError(f"the braces in {pattern} do not match") from None
     if len(names) > MAX_SHARDS:

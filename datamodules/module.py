@@ -16,7 +16,7 @@ from PIL import Image
 
 from k3lab.datamodules.batch import Batch
 from k3lab.datamodules.builtin import is_builtin, resolve
-from k3lab.datamodules.config import DataConfig
+from k3lab.datamodules.config import DataConfig, Source
 from k3lab.datamodules.encoding import NO_VISION, Encoder
 from k3lab.datamodules.errors import DataError
 from k3lab.datamodules.loader import Ledger, deliver
@@ -24,6 +24,7 @@ from k3lab.datamodules.locations import find_shards
 from k3lab.datamodules.planning import Planner
 from k3lab.datamodules.samples import Sample
 from k3lab.datamodules.shards import read_shard
+from k3lab.datamodules.tally import MIN_SAMPLES_JUDGED, Tally
 from k3lab.datamodules.tokenizer import Tokenizer
 from k3lab.datamodules.vocabulary import train_tokenizer
 from k3lab.vision import ImageError, ImageProcessor, open_image
@@ -81,16 +82,18 @@ class PackedDataModule(LightningDataModule):
         self._warned: set[str] = set()
 
     def check(self) -> None:
-        """Refuse what can be known quickly: missing shards, files that are no shards, an unreadable tokenizer."""
+        """Refuse what can be known quickly: missing shards, shards that start with nothing usable, a bad tokenizer."""
         if self._given_tokenizer is None and self.config.tokenizer is not None:
             self._given_tokenizer = Tokenizer.from_file(self.config.tokenizer)
         for split in ("train", "val"):
             for source in self.config.sources(split).values():
-                for pattern in source.patterns:
-                    try:
+                try:
+                    for pattern in source.patterns:
                         self._check_pattern(pattern, split, source.text)
-                    except DataError as error:
-                        raise DataError(f"data.{split}: {error}") from None
+                    if not any(map(is_builtin, source.patterns)):
+                        _find_usable_sample(source, split)
+                except DataError as error:
+                    raise DataError(f"data.{split}: {error}") from None
 
     def _check_pattern(self, pattern: str, split: str, text: str | None) -> None:
         has_pictures = pattern.startswith("builtin:icons")
@@ -103,6 +106,11 @@ class PackedDataModule(LightningDataModule):
                             has_pictures |= bool(Sample.from_record(record, text).media)
         if has_pictures and self.image_processor is None:
             raise DataError(f"{pattern} holds pictures, but {NO_VISION}")
+
+    def shared_shards(self) -> list[str]:
+        """Those that are both trained and validated on."""
+        train, val = ({shard for shards in self._shards(s).values() for shard in shards} for s in ("train", "val"))
+        return sorted(train & val)
 
     def prepare_data(self) -> None:
         for split in ("train", "val"):
@@ -149,7 +157,7 @@ class PackedDataModule(LightningDataModule):
             return list(islice(images, limit))
 
     def counters(self) -> dict[str, int]:
-        """`SOURCE/passes`, `/samples`, `/skipped` and `/tokens`, as this rank has read them for training."""
+        """`SOURCE/passes`, `/samples`, `/skipped`, `/cut` and `/tokens`, as this rank has read them for training."""
         return json.loads(self._position)["counters"] if self._position else {}
 
     def state_dict(self) -> dict[str, Any]:
@@ -189,7 +197,7 @@ class PackedDataModule(LightningDataModule):
                 counters = {
                     f"{name}/{count}": getattr(tally, count)
                     for name, tally in ledger.enter(delivery).items()
-                    for count in ("passes", "samples", "skipped", "tokens")
+                    for count in ("passes", "samples", "skipped", "cut", "tokens")
                 }
                 position = {"stream": delivery.position, "failures": ledger.failures, "counters": counters}
                 delivery.batch.position = json.dumps({"fingerprint": fingerprint, **position})
@@ -237,6 +245,27 @@ class PackedDataModule(LightningDataModule):
                         yield CaptionedImage(record.name, image, sample.caption, sample.metadata)
 
 
+def _find_usable_sample(source: Source, split: str) -> None:
+    """Or validation would find out only after the training that it was meant to judge."""
+    records = (record for shard in find_shards(source.patterns, split) for record in read_shard(shard))
+    tally = Tally()
+    with closing(records):
+        for record in islice(records, MIN_SAMPLES_JUDGED):
+            try:
+                Sample.from_record(record, source.text)
+            except DataError as error:
+                tally.skip(f"{record.name}: {error}")
+            else:
+                return
+    error = tally.error(f"none of the first {tally.skipped} samples is usable" if tally.skipped else "it is empty")
+    if "`text` setting" in str(error):
+        raise DataError(f"{error}\nFor example: 'data.{split}={{mine: {{shards: PATH, text: json.label}}}}'")
+    raise error
+
+
 def _limit_patches(processor: ImageProcessor, config: DataConfig) -> ImageProcessor:
-    half_a_row = config.seq_len // 2 * processor.merge_kernel_size**2
-    return replace(processor, in_patch_limit=config.max_image_patches or min(processor.in_patch_limit, half_a_row))
+    merge = processor.merge_kernel_size
+    area = config.max_image_patches or min(processor.in_patch_limit, config.seq_len // 2 * merge**2)
+    # Padding can multiply a thin strip's tokens, so the area alone would not keep it within a row.
+    side = min(processor.patch_limit_on_one_side, max(1, config.seq_len // 4) * merge)
+    return replace(processor, in_patch_limit=area, patch_limit_on_one_side=side)

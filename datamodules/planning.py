@@ -207,6 +207,7 @@ class _Feed:
         self.tally.tokens += len(piece)
         self._taken += 1
         if self._taken == len(self._pieces):
+            self.tally.cut += piece.is_piece and not piece.is_prose
             (self._place, self._pieces), self._taken = next(self._samples), 0
         return piece
 

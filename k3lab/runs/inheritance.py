@@ -16,6 +16,7 @@ from k3lab.runs.console import say
 from k3lab.runs.folder import RunFolder
 
 _TABLES = ("embed_tokens.weight", "lm_head.weight")
+_SET_BY_THE_DATA = ("_token_id", "max_position_embeddings")
 
 
 def inherited_config(draft: Draft, *, restart: bool = False) -> ModelConfig | None:
@@ -33,7 +34,7 @@ def keep_inherited_config(draft: Draft, inherited: ModelConfig) -> None:
     run = draft.run()
     saved = {"init_from": str(run.init_from), "model": inherited.to_dict()}
     write_atomically(RunFolder(run.dir).inherited, json.dumps(saved, indent=2) + "\n")
-    if replaced := draft.model_settings_replaced_by(inherited):
+    if replaced := [key for key in draft.model_settings_replaced_by(inherited) if not key.endswith(_SET_BY_THE_DATA)]:
         say("inherited", f"the architecture of {run.init_from}, in place of the recipe's {', '.join(replaced)}")
 
 

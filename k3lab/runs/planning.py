@@ -10,6 +10,7 @@ import torch
 from k3lab.config.recipe import Draft
 from k3lab.config.schema import Recipe
 from k3lab.datamodules import PackedDataModule, Tokenizer
+from k3lab.datamodules.builtin import is_builtin
 from k3lab.errors import UserError
 from k3lab.model import ModelConfig
 from k3lab.pretrained import read_pretrained
@@ -83,7 +84,20 @@ def _data(recipe: Recipe, tokenizer: Tokenizer | None, processor: ImageProcessor
     data.check()
     say("run", str(recipe.run.dir))
     data.prepare_data()
+    _warn_of_misleading_validation(data)
     return data
+
+
+def _warn_of_misleading_validation(data: PackedDataModule) -> None:
+    if shared := data.shared_shards():
+        more = f" and {len(shared) - 1:,} more" if shared[1:] else ""
+        warn(f"data.train and data.val both hold {shared[0]}{more}, so validation is not held out")
+    train, val = (
+        [is_builtin(pattern) for source in data.config.sources(split).values() for pattern in source.patterns]
+        for split in ("train", "val")
+    )
+    if any(val) and not any(train):
+        warn("data.train is your own, but data.val is still the built-in data. Give yours, or data.val=null")
 
 
 def _start(recipe: Recipe) -> Plan:
@@ -140,6 +154,16 @@ def _image_processor(model: ModelConfig, inherited: ImageProcessor | None) -> Im
     rows, columns = vision.merge_kernel_size
     if rows != columns:
         raise UserError(f"model.vision_config.merge_kernel_size must be square to train on, not [{rows}, {columns}]")
-    processor = inherited or ImageProcessor()
-    frames = min(processor.temporal_merge_kernel_size, vision.init_pos_emb_time)
-    return replace(processor, patch_size=vision.patch_size, merge_kernel_size=rows, temporal_merge_kernel_size=frames)
+    default = ImageProcessor()
+    processor = inherited or default
+    if vision.timm_encoder:  # it normalises for itself, from the range that the default leaves
+        processor = replace(processor, mean=default.mean, std=default.std)
+    return replace(
+        processor,
+        patch_size=vision.patch_size,
+        merge_kernel_size=rows,
+        temporal_merge_kernel_size=min(processor.temporal_merge_kernel_size, vision.init_pos_emb_time),
+        # The source's limits were set by the length of its rows, and this run's data sets its own.
+        in_patch_limit=default.in_patch_limit,
+        patch_limit_on_one_side=default.patch_limit_on_one_side,
+    )

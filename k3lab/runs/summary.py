@@ -59,6 +59,10 @@ def say_results(recipe: Recipe, summary: dict[str, Any]) -> None:
     folder = RunFolder(recipe.run.dir)
     figures = format_metrics(headline({name: value for name, value in summary.items() if value is not None}))
     say("finished", f"{summary['step']:,} steps in {format_duration(summary['seconds'])}  {figures}", "bold green")
+    for source in recipe.data.sources("train"):
+        if skipped := summary.get(f"data/{source}/skipped"):
+            read = summary[f"data/{source}/samples"]
+            say("skipped", f"{skipped:,.0f} of the {read:,.0f} samples read from {source}", "bold yellow")
     files = (folder.checkpoints, folder.metrics, folder.curves, folder.summary)
     say("saved in", f"{folder.path}: {', '.join(file.name for file in files if file.exists())}")
     if checkpoints_in(folder.path):

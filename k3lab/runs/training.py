@@ -11,8 +11,9 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 from lightning.pytorch.plugins import CheckpointIO
 
+from k3lab.checkpoints import checkpoints_in
 from k3lab.config.recipe import Draft
-from k3lab.datamodules import PackedDataModule
+from k3lab.datamodules import DataError, PackedDataModule
 from k3lab.errors import RunStopped
 from k3lab.model import K3
 from k3lab.model.accounting import count_parameters
@@ -21,6 +22,7 @@ from k3lab.ops.dispatch import use_kernels
 from k3lab.pretrained import read_pretrained
 from k3lab.runs.cluster import Cluster
 from k3lab.runs.console import format_count, say
+from k3lab.runs.data_counts import LogDataCounts
 from k3lab.runs.folder import RunFolder
 from k3lab.runs.inheritance import load_weights
 from k3lab.runs.loop import count_in_optimizer_steps
@@ -65,7 +67,7 @@ def _train(plan: Plan, cluster: Cluster) -> None:
     )
     progress = RunProgress(folder)
     with StopSignals(announce=cluster.is_rank_zero) as signals:
-        trainer = _build_trainer(plan, cluster, progress, signals)
+        trainer = _build_trainer(plan, cluster, data, progress, signals)
         _introduce(plan, model, trainer)
         trainer.fit(module, datamodule=data, ckpt_path=plan.checkpoint, weights_only=True)
         if trainer.is_global_zero:
@@ -87,7 +89,9 @@ def _build_model(plan: Plan) -> K3:
     return model
 
 
-def _build_trainer(plan: Plan, cluster: Cluster, progress: RunProgress, signals: StopSignals) -> Trainer:
+def _build_trainer(
+    plan: Plan, cluster: Cluster, data: PackedDataModule, progress: RunProgress, signals: StopSignals
+) -> Trainer:
     recipe = plan.recipe
     given = {name: value for name, value in instantiate(recipe.trainer, "trainer").items() if value is not None}
     validate_every = given.pop("val_check_interval", None)
@@ -117,7 +121,7 @@ def _build_trainer(plan: Plan, cluster: Cluster, progress: RunProgress, signals:
         max_epochs=-1,
         check_val_every_n_epoch=None,
         val_check_interval=(validate_every or recipe.max_steps) * given.get("accumulate_grad_batches", 1),
-        callbacks=[SeedEachStep(recipe.run.seed), KeepRecipe(recipe), progress, *callbacks],
+        callbacks=[SeedEachStep(recipe.run.seed), KeepRecipe(recipe), LogDataCounts(data), progress, *callbacks],
         logger=[metrics, *build_loggers(recipe, plan.step)],
         plugins=plugins,
         enable_progress_bar=has_own_bar,
@@ -145,7 +149,10 @@ def _introduce(plan: Plan, model: K3, trainer: Trainer) -> None:
     threads = f", threads: {torch.get_num_threads()}" if device.type == "cpu" else ""
     say("device", f"{copies}{device_name(device)}, {trainer.precision}{threads}")
     rows = data.batch_size * trainer.accumulate_grad_batches * trainer.world_size
-    say("training", f"{trainer.max_steps:,} steps of {rows:,} × {data.seq_len:,} tokens")
+    pictures = ""
+    if processor := plan.image_processor:
+        pictures = f"; pictures shrink to about {processor.in_patch_limit // processor.merge_kernel_size**2:,}"
+    say("training", f"{trainer.max_steps:,} steps of {rows:,} × {data.seq_len:,} tokens{pictures}")
 
 
 @contextmanager
@@ -160,6 +167,13 @@ def _explaining_failures(folder: RunFolder) -> Iterator[None]:
         yield
     except NonFiniteLossError as error:
         raise RunStopped(f"Stopped: {error}. {what_survives(folder)}", on_every_rank=True) from error
+    except DataError as error:
+        if not checkpoints_in(folder.path):
+            raise
+        raise DataError(
+            f"{error}\n{what_survives(folder)} With run.dir={folder.path}, the run continues once the data is mended "
+            "or data.max_bad_share is higher."
+        ) from error
     except torch.OutOfMemoryError as error:
         raise RunStopped(
             f"Stopped: {str(error).partition(' of which')[0]}. {what_survives(folder)} Set "

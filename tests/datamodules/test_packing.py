@@ -65,6 +65,14 @@ def test_large_pictures_are_scaled_to_fit_by_default(tmp_path):
     assert take(data, 1)[0].grid_thws.tolist() == [[1, 10, 14]] * 2
 
 
+@pytest.mark.parametrize("seq_len", [128, 512, 2048])
+def test_a_picture_of_any_shape_fits_a_row_by_default(seq_len):
+    processor = datamodule("unread", seq_len=seq_len).image_processor
+    shapes = [(long, short) for long in (300, 900, 1800, 5000, 60_000) for short in range(1, 400)]
+    grids = [processor.grid(*sides) for shape in shapes for sides in (shape, shape[::-1])]
+    assert max(map(processor.num_tokens, grids)) <= 0.8 * seq_len
+
+
 @pytest.mark.parametrize("lengths", [(10, 60), (140, 150), (10, 900)])
 def test_little_is_padding(tmp_path, lengths):
     folder = write(tmp_path, [600], lambda number: Sample(["x" * Random(number).randint(*lengths)]))

@@ -151,6 +151,7 @@ def test_every_spelling_finds_the_same_shards(tmp_path):
     Path(folder, "stats.json").write_text("{}")
     expected = [f"{folder}/part-00000{index}.tar" for index in range(3)]
     spellings = [folder, f"{folder}/*", f"{folder}/part-{{000000..000002}}.tar", f"{tmp_path}/**/*.tar"]
+    spellings += [f"file:{folder}", "::".join(expected)]
     for spelling in [*spellings, Path(folder).as_uri(), str(tmp_path), [folder, expected[1]]]:
         assert find_shards(spelling) == expected
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from k3lab.datamodules import DataConfig, DataError, PackedDataModule, Source, tar
 from k3lab.datamodules.order import deal
-from k3lab.datamodules.samples import Media, Sample
+from k3lab.datamodules.samples import Media, Message, Sample
 from tests.datamodules.streams import (
     BYTES,
     assert_same_batches,
@@ -198,6 +198,27 @@ def test_a_source_with_no_usable_sample_stops_instead_of_spinning(tmp_path):
     for loader in (data.train_dataloader(), data.val_dataloader()):
         with pytest.raises(DataError, match=r"no usable sample.*\n.*not an image"):
             next(iter(loader))
+
+
+@pytest.mark.parametrize("split", ["train", "val"])
+def test_a_source_that_starts_with_nothing_usable_is_refused_before_any_work(tmp_path, split):
+    shards = dict.fromkeys(("train", "val"), write(tmp_path / "good", [3]))
+    unlabelled = {"mine": Source(shards[split], text="cls")}
+    with pytest.raises(DataError, match=rf"data.{split}: none of the first 3 samples is usable.*\n.*it has no cls"):
+        datamodule(**shards | {split: unlabelled}).check()
+
+
+def test_conversations_that_are_cut_are_counted_and_prose_is_not(tmp_path):
+    def chat(number):  # A long question, a long answer, or neither.
+        question, answer = ("x" * (300 if number == long else 1) for long in (0, 1))
+        return Sample(messages=[Message("user", [question]), Message("assistant", [answer])])
+
+    prose = write(tmp_path / "prose", [3], lambda number: Sample(["x" * 300]))
+    data = datamodule({"chat": Source(write(tmp_path / "chat", [3], chat)), "prose": Source(prose)}, seq_len=128)
+    take(data, 1)
+    counts = data.counters()
+    assert 0 < 2 * counts["chat/passes"] <= counts["chat/cut"] <= 2 * counts["chat/passes"] + 2
+    assert counts["prose/cut"] == 0
 
 
 def test_a_model_without_vision_refuses_pictures(tmp_path):

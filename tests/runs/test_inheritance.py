@@ -10,6 +10,7 @@ from k3lab.config.recipe import read_recipe
 from k3lab.datamodules import Tokenizer
 from k3lab.model import K3
 from k3lab.runs.inheritance import load_weights, resolve
+from k3lab.vision import ImageProcessor
 from tests.runs.helpers import NOISY, VISION, callback, fit, steps_saved, weights
 
 
@@ -54,6 +55,15 @@ def test_model_settings_count_only_from_where_init_from_is_set(recipe, reference
     assert (model.balancing, model.num_experts_per_token) == ("none", 1)
     assert model.vision_config == read_recipe(tune, ["run.init_from=null"]).resolve().model.vision_config is not None
     assert "hidden_size" in draft.model_settings_replaced_by(k3lab.load(reference).config)
+
+
+def test_longer_rows_allow_larger_pictures_and_change_nothing_of_the_architecture(recipe, folder, tmp_path, capsys):
+    short = tmp_path / "short"
+    assert fit(recipe, short, VISION, "trainer.max_steps=1") == 0
+    assert fit(short / "recipe.yaml", folder, f"run.init_from={short}", "data.seq_len=128") == 0
+    limits = [ImageProcessor.from_pretrained(run).in_patch_limit for run in (short, folder)]
+    assert limits == [64, 256]
+    assert "in place of the recipe's" not in capsys.readouterr().out
 
 
 def test_another_tokenizer_is_refused(recipe, reference, folder, tmp_path, capsys):

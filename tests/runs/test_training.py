@@ -11,6 +11,8 @@ from k3lab.checkpoints import checkpoints_in
 from k3lab.cli import main
 from k3lab.config.recipe import load_recipe
 from k3lab.datamodules import Tokenizer
+from k3lab.datamodules.samples import Message, Sample
+from k3lab.datamodules.shards import ShardWriter
 from k3lab.runs.metrics import read_metrics
 from tests.runs.helpers import VISION, callback, fit, snapshot, steps_saved, weights
 
@@ -55,12 +57,37 @@ def test_the_console_says_what_runs_and_suggests_a_command_that_works(recipe, fo
 
     out, err = capsys.readouterr()
     labels = [line.split()[0] for line in out.splitlines() if line.strip()]
-    assert labels[:6] == ["run", "tokenizer", "model", "device", "training", "kernels"]
+    assert labels[:7] == ["run", "warning", "tokenizer", "model", "device", "training", "kernels"]
+    assert "pictures-000000.tar, so validation is not held out" in out
     assert re.search(r"kernels +PyTorch \(the device is cpu\): .*attn_res.*vision_attention", out)
     assert err == ""
     command = shlex.split(out.splitlines()[-1].partition("python -m k3lab ")[2])
     assert command == ["generate", str(folder), "--image", str(folder / "samples" / "0.png")]
     assert main([*command, "--max-new-tokens", "1"]) == 0
+
+
+def test_skipped_and_cut_samples_reach_the_logs_and_too_many_do_not_cost_the_run(recipe, folder, tmp_path, capsys):
+    long = Sample(messages=[Message("user", ["red " * 40]), Message("assistant", ["fish"])])
+    with ShardWriter(tmp_path, "chat") as writer:
+        for index in range(4):
+            writer.write(f"{index}", long.to_files() if index else {"txt": b""})
+    words = [f"data.train={writer.paths[0]}", "run.checkpoint_every=4", "trainer.max_steps=20", "data.val=null"]
+    assert fit(recipe, folder, *words) == 2
+    out, err = capsys.readouterr()
+    assert out.count("are longer than data.seq_len (32)") == 1
+    assert f"With run.dir={folder}, the run continues" in err
+
+    assert fit(recipe, folder, *words, "data.max_bad_share=0.5") == 0
+    summary = json.loads((folder / "summary.json").read_text())
+    passes, samples, skipped, cut = (summary[f"data/train/{name}"] for name in ("passes", "samples", "skipped", "cut"))
+    assert passes == (samples - 1) // 4 > 5
+    assert passes <= skipped <= passes + 1 and cut == samples - skipped - 1
+    assert re.search(f"resuming(.|\\n)*skipped +{skipped:.0f} of the {samples:.0f} samples", capsys.readouterr().out)
+
+
+def test_built_in_validation_data_beside_ones_own_training_data_is_pointed_out(recipe, folder, capsys):
+    assert fit(recipe, folder, "data.val=builtin:prose/val", "trainer.fast_dev_run=1") == 0
+    assert "data.val is still the built-in data" in capsys.readouterr().out
 
 
 def test_a_finished_run_says_so_and_changes_nothing(recipe, finished, capsys):
