@@ -122,7 +122,8 @@ def _print(captions: list[Caption]) -> None:
 def _thumbnail(image: Image.Image) -> Text:
     """Each character is two pixels: the upper half block in one colour, on a background of another."""
     side = THUMBNAIL_SIDE
-    pixels = ImageOps.pad(image.convert("RGB"), (side, side), Image.Resampling.LANCZOS, color="white").tobytes()
+    flat = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
+    pixels = ImageOps.pad(flat, (side, side), Image.Resampling.LANCZOS, color="white").tobytes()
     colours = [f"#{pixels[start : start + 3].hex()}" for start in range(0, len(pixels), 3)]
     lines = [
         Text.assemble(*(("▀", Style(color=colours[at], bgcolor=colours[at + side])) for at in range(row, row + side)))

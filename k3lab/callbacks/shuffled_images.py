@@ -1,11 +1,11 @@
 """Does the model look at the picture? Caption loss with the right one, and with another's."""
 
+import math
 from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
@@ -18,8 +18,9 @@ from k3lab.modules.validation import Sums
 class ShuffledImages(Callback):
     """Logs `val/caption_loss` and `val/caption_loss_shuffled`, over the same targets.
 
-    Each picture trades places with a different one of the same grid in its batch, so nothing changes but the pixels.
-    Pictures with no such partner are left out of both figures; `val/captions_compared` counts the rest.
+    Each picture gives way to a different one of the same grid, from another document of its batch, so nothing changes
+    but the pixels. Pictures with no such partner are left out of both figures; `val/captions_compared` counts
+    the rest.
     """
 
     def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -37,17 +38,17 @@ class ShuffledImages(Callback):
         model = k3_module(pl_module).model
         if batch.pixel_values is None or batch.grid_thws is None or model.vision is None:
             return
-        patch_counts = batch.grid_thws.prod(-1).tolist()
-        pictures = batch.pixel_values.split(patch_counts)
-        partners = _partners(pictures, batch.grid_thws)
+        # A picture's first placeholder tells its document.
+        places = (batch.input_ids.flatten().cpu() == model.config.media_placeholder_token_id).nonzero()[:, 0]
+        tokens = batch.grid_thws[:, 1:].prod(-1) // math.prod(model.vision.config.merge_kernel_size)
+        documents = torch.bucketize(places[tokens.cumsum(0) - tokens], batch.document_offsets, right=True) - 1
+
+        pictures = batch.pixel_values.split(batch.grid_thws.prod(-1).tolist())
+        partners = _partners(pictures, batch.grid_thws, documents.tolist())
         shuffled = replace(batch, pixel_values=torch.cat([pictures[partner] for partner in partners]))
         with trainer.precision_plugin.forward_context():
             shuffled_losses = losses_by_token(model, shuffled)
 
-        # Each picture is one unbroken run of placeholders, which tells its document.
-        is_image = batch.input_ids.flatten().cpu() == model.config.media_placeholder_token_id
-        starts = (is_image & ~F.pad(is_image[:-1], (1, 0))).nonzero()[:, 0]
-        documents = torch.bucketize(starts, batch.document_offsets, right=True) - 1
         traded = torch.tensor([partner != index for index, partner in enumerate(partners)])
         compared = torch.zeros(len(batch.document_offsets) - 1, dtype=torch.bool).index_fill(0, documents[traded], True)
         targets = compared.repeat_interleave(batch.document_offsets.diff()).to(batch.loss_mask.device)
@@ -70,14 +71,14 @@ class ShuffledImages(Callback):
             )
 
 
-def _partners(pictures: tuple[Tensor, ...], grids: Tensor) -> list[int]:
-    """For each picture, the next different one of its grid, or itself. Several captions can share one picture."""
+def _partners(pictures: tuple[Tensor, ...], grids: Tensor, documents: list[int]) -> list[int]:
+    """For each picture, the next that can stand in, or itself. Captions can share a picture, and clips a video."""
     alike = defaultdict(list)
     for index, grid in enumerate(grids.tolist()):
         alike[tuple(grid)].append(index)
     partners = list(range(len(pictures)))
     for group in alike.values():
         for place, index in enumerate(group):
-            others = group[place + 1 :] + group[:place]
+            others = (other for other in group[place + 1 :] + group[:place] if documents[other] != documents[index])
             partners[index] = next((o for o in others if not torch.equal(pictures[o], pictures[index])), index)
     return partners

@@ -11,7 +11,7 @@ from PIL import Image
 from torch.testing import assert_close
 
 from k3lab.callbacks import DepthAttention, ExpertLoad, Health, SampleCaptions, ShuffledImages, Throughput, throughput
-from k3lab.callbacks.sample_captions import names_all
+from k3lab.callbacks.sample_captions import _thumbnail, names_all
 from k3lab.datamodules import DataConfig, PackedDataModule
 from k3lab.datamodules.samples import Media, Sample
 from k3lab.datamodules.shards import ShardWriter
@@ -20,7 +20,7 @@ from k3lab.modules.objective import losses_by_token
 from k3lab.ops.documents import Documents
 from k3lab.optim import OptimConfig
 from k3lab.vision import ImageProcessor
-from tests.model.helpers import VISION
+from tests.model.helpers import PLACEHOLDER, VISION
 from tests.modules.helpers import fit, joined, quiet_trainer, row, toy_module
 
 
@@ -92,6 +92,19 @@ def test_shuffling_compares_only_captions_whose_picture_changed():
     for name, batch in (("val/caption_loss", captions), ("val/caption_loss_shuffled", swapped)):
         assert metrics[name] == pytest.approx(losses_by_token(module.model, batch)[batch.loss_mask].mean().item())
     assert metrics["val/captions_compared"] == 2
+
+
+def test_shuffling_does_not_trade_the_clips_of_one_video():
+    video, caption = row(1, pictures=2), row(2, pictures=1)
+    video.input_ids[0, 21:25], video.input_ids[0, 5:9], video.loss_mask[0, 5:9] = 0, PLACEHOLDER, False
+    module, trainer = toy_module(vision_config=VISION), quiet_trainer(callbacks=[ShuffledImages()])
+    assert "val/captions_compared" not in trainer.validate(module, iter([video]), verbose=False)[0]
+    assert trainer.validate(module, iter([joined(video, caption)]), verbose=False)[0]["val/captions_compared"] == 2
+
+
+def test_a_thumbnail_shows_transparency_as_white():
+    styles = {span.style for span in _thumbnail(Image.new("RGBA", (20, 20), (0, 0, 0, 0))).spans}
+    assert {(style.color.name, style.bgcolor.name) for style in styles if style} == {("#ffffff", "#ffffff")}
 
 
 def test_captions_are_scored_by_their_keywords(tmp_path, capsys):

@@ -68,6 +68,16 @@ def test_activation_checkpointing_changes_nothing_and_counts_load_once():
     assert checkpointed.last_step.expert_load.sum(-1).tolist() == [2 * 29] * 3
 
 
+@pytest.mark.parametrize(("enabled", "passes"), [(False, 1), (True, 2)])
+def test_activation_checkpointing_replays_every_sublayer(enabled, passes):
+    module, calls = toy_module(activation_checkpointing=enabled, num_nextn_predict_layers=1), []
+    sublayers = [*module.model.backbone.sublayers, *module.model.mtp.body.sublayers]
+    for sublayer in sublayers:
+        sublayer.register_forward_pre_hook(lambda called, _: calls.append(called))
+    fit(module, [row(1)])
+    assert [calls.count(sublayer) for sublayer in sublayers] == [passes] * 8
+
+
 def test_tied_router_scores_survive_the_replay():
     modules = [toy_module(activation_checkpointing=enabled) for enabled in (False, True)]
     for module in modules:
