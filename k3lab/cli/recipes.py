@@ -1,10 +1,13 @@
 """`recipes`: the built-in recipes, a line each. Also the arguments of every command that takes a recipe."""
 
 import argparse
+import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from k3lab.config.files import DEFAULT_RECIPE, FRAGMENTS, RECIPES, built_ins, read_yaml
+from k3lab.config.merge import Layer, file_layers
+from k3lab.errors import UserError
 
 if TYPE_CHECKING:
     from k3lab.config.recipe import Draft
@@ -17,9 +20,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     files = built_ins(FRAGMENTS if args.fragments else RECIPES)
     width = max(map(len, files))
-    for name, file in files.items():
+    for name, file in sorted(files.items(), key=lambda item: _is_sweep(file_layers(item[1]))):
         description = " ".join(read_yaml(file).get("description", "").split())
-        print(f"{name:<{width}}  {description}".rstrip())
+        kind = "Sweep: " if not args.fragments and _is_sweep(file_layers(file)) else ""
+        print(f"{name:<{width}}  {kind}{description}".rstrip())
 
 
 def add_recipe_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,10 +32,23 @@ def add_recipe_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="such as trainer.max_steps=100")
 
 
+def recipe_and_overrides(args: argparse.Namespace) -> tuple[str, list[str]]:
+    words = [args.recipe, *args.overrides] if args.recipe is not None else args.overrides
+    if words and ("=" not in words[0] or (words[0].endswith((".yaml", ".yml")) and Path(words[0]).is_file())):
+        return words[0], words[1:]
+    return DEFAULT_RECIPE, words
+
+
 def draft_from(args: argparse.Namespace) -> "Draft":
     from k3lab.config.recipe import read_recipe
 
-    words = [args.recipe, *args.overrides] if args.recipe is not None else args.overrides
-    if words and ("=" not in words[0] or (words[0].endswith((".yaml", ".yml")) and Path(words[0]).is_file())):
-        return read_recipe(words[0], words[1:])
-    return read_recipe(DEFAULT_RECIPE, words)
+    recipe, overrides = recipe_and_overrides(args)
+    draft = read_recipe(recipe, overrides)
+    if _is_sweep(draft.layers):
+        command = shlex.join(["python", "-m", "k3lab", "sweep", recipe, *overrides])
+        raise UserError(f"this is a sweep of several runs. `{command}` trains them, and --dry-run lists them")
+    return draft
+
+
+def _is_sweep(layers: list[Layer]) -> bool:
+    return any(path[0] == "sweep" for layer in layers for path, _ in layer.settings)

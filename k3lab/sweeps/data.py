@@ -1,0 +1,119 @@
+"""What a sweep does to the data once, for all its trials: the tokenizer, the limit on passes, and recall examples."""
+
+import hashlib
+import shutil
+from contextlib import closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+from random import Random
+
+from k3lab.callbacks.recall import documents, filler_from, worked_examples
+from k3lab.config.schema import Recipe
+from k3lab.datamodules import PackedDataModule, Source, Tokenizer
+from k3lab.datamodules.samples import Sample
+from k3lab.datamodules.shards import ShardWriter
+from k3lab.errors import UserError
+from k3lab.pretrained import read_pretrained
+from k3lab.runs.console import format_count, say
+from k3lab.sweeps.design import Job
+from k3lab.sweeps.settings import SweepConfig
+from k3lab.vision import ImageProcessor
+
+RECALL_SOURCE = "recall"
+
+
+@dataclass(frozen=True)
+class _Prepared:
+    tokenizer: str | None
+    recall: Path | None
+
+
+class SharedData:
+    """Trials that read the same data get the same tokenizer file, and none spends its time on training one."""
+
+    def __init__(self, variants: list[Job], config: SweepConfig, folder: Path) -> None:
+        self._config, self._folder = config, folder
+        self._longest = {_key(job.recipe): job for job in sorted(variants, key=lambda job: job.trial.tokens)}
+        self._prepared: dict[str, _Prepared] = {}
+        for job in self._longest.values():
+            _module(job.recipe).check()
+
+    def prepare(self) -> None:
+        self._prepared = {key: self._prepare(key, job) for key, job in self._longest.items()}
+
+    def attach(self, job: Job) -> Job:
+        prepared, data = self._prepared[_key(job.recipe)], job.recipe.data
+        data = replace(data, tokenizer=prepared.tokenizer)
+        if prepared.recall:
+            share, sources = self._config.recall_share, data.sources("train")
+            weight = sum(source.weight for source in sources.values()) * share / (1 - share)
+            data = replace(data, train=sources | {RECALL_SOURCE: Source(str(prepared.recall), weight)})
+        return replace(job, recipe=replace(job.recipe, data=data))
+
+    def _prepare(self, key: str, job: Job) -> _Prepared:
+        recipe, file = job.recipe, job.recipe.data.tokenizer
+        inherited = recipe.run.init_from and read_pretrained(recipe.run.init_from, recipe.run.trust_code).tokenizer
+        if not inherited and file is None:
+            file = str(trained := self._folder / f"tokenizer-{key}.json")
+            if not trained.exists():
+                say("tokenizer", "training one for all the trials")
+                _module(recipe).tokenizer.save(trained)
+        data = _module(recipe, inherited or Tokenizer.from_file(str(file)))
+        if self._config.max_passes:
+            self._refuse_too_many_passes(data, job, self._config.max_passes)
+        recall = self._folder / f"recall-{key}-{job.trial.tokens}" if self._config.recall_share else None
+        if recall and not recall.exists():
+            _write_recall(data, recall, round(job.trial.tokens * self._config.recall_share))
+        return _Prepared(file, recall)
+
+    def _refuse_too_many_passes(self, data: PackedDataModule, job: Job, limit: float) -> None:
+        """Reads only as much of each source as proves it large enough."""
+        sources = data.config.sources("train")
+        total = sum(source.weight for source in sources.values()) / (1 - self._config.recall_share)
+        for name, source in sources.items():
+            wanted, found = job.trial.tokens * source.weight / total, 0
+            with closing(documents(source, "train", data.encoder)) as read:
+                for document in read:
+                    if (found := found + len(document)) * limit >= wanted:
+                        break
+            if 0 < found * limit < wanted:
+                raise UserError(
+                    f"{job.trial.name} would make {wanted / found:.2f} passes over the source {name}, which has "
+                    f"{format_count(found)} tokens, and sweep.max_passes is {limit:g}. Its data lasts for "
+                    f"{int(job.trial.steps * found * limit / wanted):,} steps. Add data, or set sweep.max_passes=null"
+                )
+
+
+def _key(recipe: Recipe) -> str:
+    data = recipe.data
+    reads = data.sources("train"), data.sources("val"), data.tokenizer, data.seq_len, data.max_image_patches
+    origin = reads, recipe.run.init_from, recipe.model.vocab_size, _processor(recipe)
+    return hashlib.sha256(repr(origin).encode()).hexdigest()[:8]
+
+
+def _processor(recipe: Recipe) -> ImageProcessor | None:
+    vision = recipe.model.vision_config
+    return vision and ImageProcessor(patch_size=vision.patch_size, merge_kernel_size=vision.merge_kernel_size[0])
+
+
+def _module(recipe: Recipe, tokenizer: Tokenizer | None = None) -> PackedDataModule:
+    return PackedDataModule(
+        recipe.data, vocab_size=recipe.model.vocab_size, tokenizer=tokenizer, image_processor=_processor(recipe)
+    )
+
+
+def _write_recall(data: PackedDataModule, folder: Path, tokens: int) -> None:
+    """Enough that no example is seen twice, so that none can be learned by heart."""
+    config = data.config
+    if RECALL_SOURCE in config.sources("train"):
+        raise UserError(f"sweep.recall_share adds a source named {RECALL_SOURCE}, and data.train already has one")
+    filler = filler_from(data, "train")
+    partial = folder.with_name(f"{folder.name}.partial")
+    shutil.rmtree(partial, ignore_errors=True)
+    left = 1.1 * tokens + 128 * config.seq_len  # the stream reads ahead
+    with ShardWriter(partial, "train") as writer:
+        for index, ids in enumerate(worked_examples(data.tokenizer, filler, config.seq_len, Random("train"))):
+            writer.write(f"{index:08d}", Sample([data.tokenizer.decode(ids)]).to_files())
+            if (left := left - len(ids)) < 0:
+                break
+    partial.rename(folder)

@@ -1,0 +1,92 @@
+"""The files of a sweep. `sweep.json` and the trials' folders are all that a report needs."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from k3lab.datamodules.files import write_atomically
+from k3lab.errors import UserError
+from k3lab.runs.folder import RunFolder
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Trial:
+    name: str  # Its folder, under trials/.
+    arm: str
+    size: str  # Empty without a ladder.
+    choice: str  # The tuned settings; empty without tuning.
+    seed: int
+    tuning: bool
+    parameters: int
+    active_parameters: int
+    vocab_size: int
+    steps: int
+    tokens: int  # This and the next are planned figures, as if every row were one full document of text.
+    flops: float
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """What was asked, and the trials that answer it."""
+
+    title: str
+    command: str
+    arms: dict[str, dict[str, str]]  # Each one's settings, as typed.
+    baseline: str
+    trials: list[Trial]
+    metric: str
+    goal: str
+    pool_variance: bool
+    also: list[str]
+    pictures: list[str]
+    held: str | None  # What the arms were to have in common.
+    choices: dict[str, dict[str, Any]]  # What tuning tried.
+
+
+class SweepFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.manifest = path / "sweep.json"
+        self.trials = path / "trials"
+        self.data = path / "data"
+        self.slurm = path / "slurm"
+
+    def run(self, trial: str) -> RunFolder:
+        return RunFolder(self.trials / trial)
+
+    # These lie beside the trial's folder, which `fit` may set aside.
+    def recipe(self, trial: str) -> Path:
+        return self.trials / f"{trial}.yaml"
+
+    def log(self, trial: str) -> Path:
+        return self.trials / f"{trial}.log"
+
+    def launch(self, trial: str) -> Path:
+        return self.trials / f"{trial}.json"
+
+    def check_usable(self) -> None:
+        """A sweep writes over nothing that it did not make."""
+        RunFolder(self.path).check_usable()
+        if self.path.is_dir() and not self.manifest.exists():
+            ours = ("recipe.yaml", "trials", "data", "plots", "report.*", "trials.csv", "arms.csv", "curves.csv")
+            if found := [path.name for pattern in ours for path in self.path.glob(pattern)]:
+                raise UserError(f"{self.path} is not a sweep, yet it holds {', '.join(found)}. Choose another run.dir")
+
+    def write_manifest(self, manifest: Manifest) -> None:
+        write_atomically(self.manifest, json.dumps({"format": FORMAT, **asdict(manifest)}, indent=2) + "\n")
+
+    def read_manifest(self) -> Manifest:
+        if not self.manifest.is_file():
+            nearby = sorted(self.path.glob("*/sweep.json"))[:3]
+            hint = f" Did you mean {' or '.join(str(file.parent) for file in nearby)}?" if nearby else ""
+            raise UserError(f"{self.path} is not the folder of a sweep: it has no sweep.json.{hint}")
+        try:
+            saved = json.loads(self.manifest.read_bytes())
+            if (found := saved.pop("format")) != FORMAT:
+                raise ValueError(f"it has format {found}, and this version reads {FORMAT}")
+            return Manifest(**saved | {"trials": [Trial(**trial) for trial in saved["trials"]]})
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+            raise UserError(f"cannot read {self.manifest} ({error}). The sweep's command writes it again") from error

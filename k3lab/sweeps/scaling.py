@@ -1,0 +1,158 @@
+"""Scaling laws with bootstrap intervals, and the compute multiplier between two families of models."""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy import optimize
+
+from k3lab.errors import UserError
+from k3lab.sweeps.statistics import LEVEL, Estimate
+
+MIN_BUDGETS = 3  # Two points fit any power law.
+MIN_SURFACE_POINTS = 6  # It has five parameters.
+HUBER_DELTA = 1e-3  # In log loss.
+_STARTING_EXPONENTS = (0.05, 0.1, 0.2, 0.4, 0.8)
+_MAX_EXPONENT = 2.0
+
+
+@dataclass(frozen=True)
+class PowerLaw:
+    """loss = coefficient × compute^−exponent. `draws` is [resamples, 2]: log coefficients and exponents."""
+
+    coefficient: float
+    exponent: Estimate
+    draws: np.ndarray
+
+    def loss_at(self, compute: float) -> Estimate:
+        losses = np.exp(self.draws[:, 0] - self.draws[:, 1] * math.log(compute))
+        return _interval(self.coefficient * compute**-self.exponent.value, losses)
+
+
+@dataclass(frozen=True)
+class Surface:
+    """loss = floor + A × parameters^−alpha + B × tokens^−beta."""
+
+    floor: Estimate
+    alpha: Estimate
+    beta: Estimate
+    doubt: str  # Why these runs cannot tell the two exponents apart; empty if they can.
+
+
+def fit_power_laws(families: Mapping[str, tuple[ArrayLike, ArrayLike]], resamples: int = 4000) -> dict[str, PowerLaw]:
+    """Least squares in log–log, for families given as (compute, loss) of equally many runs.
+
+    The runs at one index are taken to share a size and a seed. Their residuals are resampled together, so noise that
+    the families have in common cancels in `compute_multiplier`.
+    """
+    logs = {name: (_logs(compute, "compute"), _logs(loss, "loss")) for name, (compute, loss) in families.items()}
+    lengths = {len(values) for pair in logs.values() for values in pair}
+    if len(lengths) != 1 or any(len(np.unique(x)) < MIN_BUDGETS for x, _ in logs.values()):
+        raise UserError(f"a power law needs {MIN_BUDGETS} budgets or more, and as many runs in every family")
+    picks, scales = _resampling(lengths.pop(), 2, resamples)
+    laws = {}
+    for name, (x, y) in logs.items():
+        design = np.stack([np.ones_like(x), -x], axis=1)
+        solver = np.linalg.pinv(design)
+        best = solver @ y
+        draws = best + ((y - design @ best)[picks] * scales) @ solver.T
+        laws[name] = PowerLaw(math.exp(best[0]), _interval(best[1], draws[:, 1]), draws)
+    return laws
+
+
+def compute_multiplier(law: PowerLaw, baseline: PowerLaw, compute: float, level: float = LEVEL) -> Estimate | None:
+    """How many times `compute` the baseline needs for the loss that `law` reaches with it.
+
+    None if the baseline's loss does not clearly fall with compute. The two laws come from one `fit_power_laws`.
+    """
+    if baseline.exponent.low <= 0:
+        return None
+
+    def log_multiplier(own: np.ndarray, base: np.ndarray) -> np.ndarray:
+        log_loss = own[..., 0] - own[..., 1] * math.log(compute)
+        # A resample in which the baseline does not improve never gets there.
+        return (base[..., 0] - log_loss) / base[..., 1].clip(min=1e-9) - math.log(compute)
+
+    own, base = (np.array([math.log(fit.coefficient), fit.exponent.value]) for fit in (law, baseline))
+    logs = _interval(float(log_multiplier(own, base)), log_multiplier(law.draws, baseline.draws), level)
+    with np.errstate(over="ignore"):
+        return Estimate(*np.exp([logs.value, logs.low, logs.high]).tolist())
+
+
+def fit_surface(parameters: ArrayLike, tokens: ArrayLike, losses: ArrayLike, resamples: int = 200) -> Surface:
+    """Minimises the summed Huber loss of log residuals from many starts. A mean would stop the optimiser early."""
+    n, d, y = _logs(parameters, "parameters"), _logs(tokens, "tokens"), _logs(losses, "loss")
+    if len(set(zip(n, d, strict=True))) < MIN_SURFACE_POINTS:
+        raise UserError(f"separate exponents need {MIN_SURFACE_POINTS} or more pairs of parameters and tokens")
+    n, d = n - n.mean(), d - d.mean()
+    best = _best_surface(n, d, y, starts=len(_STARTING_EXPONENTS) ** 2)
+    fitted = np.log(_terms(best, n, d) @ best[:3])
+    picks, scales = _resampling(len(y), len(best), resamples)
+    # Each resample searches afresh: one that began at `best` would stay near it in a flat valley.
+    draws = np.array([_best_surface(n, d, fitted + noise, starts=1) for noise in (y - fitted)[picks] * scales])
+    floor, alpha, beta = (_interval(best[index], draws[:, index]) for index in (0, 3, 4))
+    return Surface(floor, alpha, beta, _doubt(n, d, (alpha, beta)))
+
+
+def _terms(theta: Sequence[float] | np.ndarray, n: np.ndarray, d: np.ndarray) -> np.ndarray:
+    """[runs, 3], for theta = (floor, A, B, alpha, beta)."""
+    return np.stack([np.ones_like(n), np.exp(-theta[3] * n), np.exp(-theta[4] * d)], axis=1)
+
+
+def _best_surface(n: np.ndarray, d: np.ndarray, y: np.ndarray, starts: int) -> np.ndarray:
+    def residuals(theta: np.ndarray) -> np.ndarray:
+        return np.log(_terms(theta, n, d) @ theta[:3]) - y
+
+    def jacobian(theta: np.ndarray) -> np.ndarray:
+        terms = _terms(theta, n, d)
+        slopes = np.column_stack([terms, -theta[1] * n * terms[:, 1], -theta[2] * d * terms[:, 2]])
+        return slopes / (terms @ theta[:3])[:, None]
+
+    # Given the exponents, the rest is linear.
+    guesses = []
+    for exponents in itertools.product(_STARTING_EXPONENTS, repeat=2):
+        weights, misfit = optimize.nnls(_terms((0, 0, 0, *exponents), n, d) / np.exp(y)[:, None], np.ones_like(y))
+        guesses.append((misfit, [*weights.clip(min=1e-6), *exponents]))
+    bounds = ([0.0] * 5, [math.inf] * 3 + [_MAX_EXPONENT] * 2)
+    fits = [
+        optimize.least_squares(residuals, guess, jacobian, bounds, loss="huber", f_scale=HUBER_DELTA, gtol=1e-14)
+        for _, guess in sorted(guesses)[:starts]
+    ]
+    return min(fits, key=lambda fit: fit.cost).x
+
+
+def _doubt(n: np.ndarray, d: np.ndarray, exponents: tuple[Estimate, Estimate]) -> str:
+    for name, logs in (("parameters", n), ("tokens", d)):
+        if np.ptp(logs) < math.log(10):
+            return f"the {name} span only {math.exp(np.ptp(logs)):.1f}×, less than a decade"
+    if abs(np.corrcoef(n, d)[0, 1]) > 0.98:
+        return "the tokens grow in step with the parameters"
+    if any(exponent.high - exponent.low > exponent.value for exponent in exponents):
+        return "an exponent's interval is wider than the exponent"
+    return ""
+
+
+def _resampling(runs: int, fitted: int, resamples: int) -> tuple[np.ndarray, np.ndarray]:
+    """Which residuals each resample draws, and by how much it scales them.
+
+    Residuals are smaller than the noise, and with few runs they say little of its size. The chi-squared scale allows
+    for both, as Student's t does; a plain bootstrap of five runs gives intervals that are much too narrow.
+    """
+    random = np.random.default_rng(0)
+    picks = random.integers(runs, size=(resamples, runs))
+    return picks, np.sqrt(runs / random.chisquare(runs - fitted, size=(resamples, 1)))
+
+
+def _interval(value: float, draws: np.ndarray, level: float = LEVEL) -> Estimate:
+    low, high = np.quantile(draws, [(1 - level) / 2, (1 + level) / 2])
+    return Estimate(float(value), float(min(low, value)), float(max(high, value)))
+
+
+def _logs(values: ArrayLike, name: str) -> np.ndarray:
+    array = np.asarray(values, dtype=float)
+    if not (np.isfinite(array) & (array > 0)).all():
+        raise UserError(f"a scaling law needs every {name} to be a positive number")
+    return np.log(array)

@@ -1,0 +1,102 @@
+"""Means over seeds, and differences between arms that pair each seed with itself."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import stats
+
+LEVEL = 0.95
+
+BySeed = Mapping[int, float]
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A value and its interval, which is unbounded when the data cannot give one."""
+
+    value: float
+    low: float = -math.inf
+    high: float = math.inf
+
+    @property
+    def is_bounded(self) -> bool:
+        return math.isfinite(self.low) and math.isfinite(self.high)
+
+    def covers(self, value: float) -> bool:
+        return self.low <= value <= self.high
+
+
+@dataclass(frozen=True)
+class Difference:
+    """An arm minus the baseline. The interval and the p-value are corrected for the number of arms."""
+
+    estimate: Estimate
+    by_seed: dict[int, float]
+    p_value: float | None
+
+    @property
+    def is_separated(self) -> bool:
+        return not self.estimate.covers(0)
+
+
+def mean_interval(values: Iterable[float]) -> Estimate:
+    """Student's t interval."""
+    sample = np.fromiter(values, float)
+    if len(sample) < 2:
+        return Estimate(float(sample.mean()))
+    return _t_interval(sample, sample.var(ddof=1), len(sample) - 1, LEVEL)
+
+
+def corrected_level(comparisons: int) -> float:
+    """Bonferroni's: intervals at this level all hold at once with probability `LEVEL` or more."""
+    return 1 - (1 - LEVEL) / max(1, comparisons)
+
+
+def paired_differences(
+    arms: Mapping[str, BySeed], baseline: str, *, pool_variance: bool = False
+) -> dict[str, Difference]:
+    """For each other arm that shares a seed with the baseline. Every arm counts in the correction, even an empty one.
+
+    With `pool_variance`, all arms are taken to be equally noisy, and the noise is measured on all of them. That leaves
+    far more degrees of freedom than one arm's few seeds do.
+    """
+    comparisons, base = len(arms) - 1, arms[baseline]
+    pooled = _pooled_noise([values for values in arms.values() if values]) if pool_variance else None
+    differences = {}
+    for arm, values in arms.items():
+        by_seed = {seed: value - base[seed] for seed, value in values.items() if seed in base}
+        if arm == baseline or not by_seed:
+            continue
+        sample = np.array(list(by_seed.values()))
+        if len(sample) < 2:
+            differences[arm] = Difference(Estimate(float(sample[0])), by_seed, None)
+            continue
+        variance, freedom = pooled or (sample.var(ddof=1), len(sample) - 1)
+        mean, error = abs(sample.mean()), math.sqrt(variance / len(sample))
+        p_value = 2 * stats.t.sf(mean / error, freedom) if error else float(mean == 0)
+        estimate = _t_interval(sample, variance, freedom, corrected_level(comparisons))
+        differences[arm] = Difference(estimate, by_seed, min(1.0, float(p_value) * comparisons))
+    return differences
+
+
+def _pooled_noise(arms: list[BySeed]) -> tuple[float, int] | None:
+    """The variance of one paired difference and its degrees of freedom: what is left after arm and seed effects."""
+    seeds = sorted({seed for values in arms for seed in values})
+    cells = [(row, seeds.index(seed), value) for row, values in enumerate(arms) for seed, value in values.items()]
+    effects = np.zeros((len(cells), len(arms) + len(seeds)))
+    for index, (row, column, _) in enumerate(cells):
+        effects[index, [row, len(arms) + column]] = 1
+    observed = np.array([value for _, _, value in cells])
+    solution, _, rank, _ = np.linalg.lstsq(effects, observed)
+    if (freedom := len(cells) - int(rank)) < 1:
+        return None
+    # Without the floor, rounding alone could separate arms that are the same run.
+    rounding = (1e-12 * np.abs(observed).max()) ** 2
+    return 2 * max(rounding, float(np.square(observed - effects @ solution).sum())) / freedom, freedom
+
+
+def _t_interval(sample: np.ndarray, variance: float, freedom: int, level: float) -> Estimate:
+    mean, half = float(sample.mean()), float(stats.t.ppf((1 + level) / 2, freedom)) * math.sqrt(variance / len(sample))
+    return Estimate(mean, mean - half, mean + half)

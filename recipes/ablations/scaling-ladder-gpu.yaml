@@ -1,0 +1,29 @@
+description: The scaling ladder of K3 against a K2-style baseline, on a GPU with your text
+
+extends: [ablations/scaling-ladder, sweep/gpu]
+
+data:
+  batch_size: 16
+
+sweep:
+  arms:
+    K2-style:
+      model: {num_experts: 16}
+  sizes:
+    xs:
+      model: {hidden_size: 128, routed_expert_hidden_size: 64, moe_intermediate_size: 64, intermediate_size: 512}
+      model.num_hidden_layers: 4
+      model.num_attention_heads: 2
+      model.linear_attn_config.num_heads: 2
+      trainer.max_steps: 250
+    s:
+      model: {hidden_size: 256, routed_expert_hidden_size: 128, moe_intermediate_size: 128, intermediate_size: 1024}
+      model.num_hidden_layers: 4
+      trainer.max_steps: 500
+    m:
+      trainer.max_steps: 800
+    l:
+      model: {hidden_size: 384, routed_expert_hidden_size: 192, moe_intermediate_size: 192, intermediate_size: 1536}
+      model.num_attention_heads: 6
+      model.linear_attn_config.num_heads: 6
+      trainer.max_steps: 1400
