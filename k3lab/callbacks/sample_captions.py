@@ -64,7 +64,7 @@ class SampleCaptions(Callback):
             return
         module, tokenizer, processor = k3_module(pl_module), self._data.tokenizer, self._data.image_processor
         generator = Generator(module.model, tokenizer, processor)
-        captions = []
+        captions: list[Caption] = []
         for start in range(0, len(self._samples), PROMPTS_AT_ONCE):
             samples = self._samples[start : start + PROMPTS_AT_ONCE]
             prompts = [encode_prompt(tokenizer, processor, "", [sample.image]) for sample in samples]

@@ -39,7 +39,7 @@ class ShuffledImages(Callback):
         if batch.pixel_values is None or batch.grid_thws is None or model.vision is None:
             return
         # A picture's first placeholder tells its document.
-        places = (batch.input_ids.flatten().cpu() == model.config.media_placeholder_token_id).nonzero()[:, 0]
+        places = model.is_placeholder(batch.input_ids.flatten().cpu()).nonzero()[:, 0]
         tokens = batch.grid_thws[:, 1:].prod(-1) // math.prod(model.vision.config.merge_kernel_size)
         documents = torch.bucketize(places[tokens.cumsum(0) - tokens], batch.document_offsets, right=True) - 1
 

@@ -152,9 +152,7 @@ class ModelConfig:
             settings[name] = _name_or_plugin(settings[name])
         for name, section in (("linear_attn_config", LinearAttentionConfig), ("vision_config", VisionConfig)):
             if settings.get(name) is not None:
-                settings[name] = section(
-                    **{k: tuple(v) if isinstance(v, list) else v for k, v in settings[name].items()}
-                )
+                settings[name] = section(**lists_as_tuples(settings[name]))
         return cls(**settings)
 
     def _check_sizes(self) -> None:
@@ -203,6 +201,11 @@ class ModelConfig:
                 f"attn_res_block_size={size} cuts {layers} layers into {math.ceil(layers / size)} blocks, but "
                 f"attn_res_num_blocks is {blocks}; set attn_res_block_size to null, or make them agree"
             )
+
+
+def lists_as_tuples(settings: dict[str, Any]) -> dict[str, Any]:
+    """JSON has only lists, and the configs hold tuples."""
+    return {key: tuple(value) if isinstance(value, list) else value for key, value in settings.items()}
 
 
 def _require_positive(config: object, *names: str) -> None:

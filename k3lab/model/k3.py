@@ -92,9 +92,12 @@ class K3(nn.Module):
         if image_features is None:
             return embedding
         # Indexing by a mask would wait for the device to count it; here the count is known.
-        is_image = ids == self.config.media_placeholder_token_id
-        places = is_image.nonzero_static(size=len(image_features))[:, 0]
+        places = self.is_placeholder(ids).nonzero_static(size=len(image_features))[:, 0]
         return embedding.index_copy(0, places, image_features.to(embedding.dtype))
+
+    def is_placeholder(self, ids: Tensor) -> Tensor:
+        placeholder = self.config.media_placeholder_token_id
+        return torch.zeros_like(ids, dtype=torch.bool) if placeholder is None else ids == placeholder
 
     @property
     def supports_cache(self) -> bool:
@@ -117,7 +120,7 @@ class K3(nn.Module):
             raise ModelError("one of this model's mixers has no cache; pass whole sequences")
 
     def _check_placeholders(self, ids: Tensor, features: Tensor) -> None:
-        placeholders = int((ids == self.config.media_placeholder_token_id).sum())
+        placeholders = int(self.is_placeholder(ids).sum())
         if placeholders != len(features):
             raise ModelError(
                 f"the pictures make {len(features)} tokens, but input_ids hold {placeholders} placeholders; repeat "

@@ -32,7 +32,7 @@ def read_weights(folder: Path, config: ModelConfig) -> dict[str, Tensor]:
     """The folder's weights as `K3`'s state dict, in their stored dtypes."""
     names = set(_read_json(folder / INDEX).get("weight_map", {}).values()) if (folder / INDEX).exists() else {WEIGHTS}
     with ExitStack() as stack:
-        holders = {}
+        holders: dict[str, Any] = {}
         for name in sorted(names):
             try:
                 shard = stack.enter_context(safe_open(folder / name, framework="pt"))
@@ -49,7 +49,7 @@ def write_folder(model: K3, folder: Path, dtype: torch.dtype, max_shard_bytes: i
     if len(shards) == 1:
         save_file(shards[0], folder / WEIGHTS, metadata={"format": "pt"})
     else:
-        weight_map = {}
+        weight_map: dict[str, str] = {}
         for number, shard in enumerate(shards, start=1):
             name = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
             save_file(shard, folder / name, metadata={"format": "pt"})

@@ -4,7 +4,7 @@ import math
 from dataclasses import asdict, fields, replace
 from typing import Any
 
-from k3lab.model.config import LinearAttentionConfig, Mixer, ModelConfig
+from k3lab.model.config import LinearAttentionConfig, Mixer, ModelConfig, lists_as_tuples
 from k3lab.model.errors import ModelError
 from k3lab.vision import VisionConfig
 
@@ -157,7 +157,7 @@ def _linear_attention(linear: Json) -> LinearAttentionConfig:
 
 def _vision(vision: Json, text_width: int) -> VisionConfig:
     ours = {setting.name for setting in fields(VisionConfig)} - set(OUR_VISION_KEYS)
-    config = VisionConfig(**{k: tuple(v) if isinstance(v, list) else v for k, v in vision.items() if k in ours})
+    config = VisionConfig(**lists_as_tuples({key: value for key, value in vision.items() if key in ours}))
     widths = {"mm_hidden_size": config.vt_hidden_size, "text_hidden_size": text_width}
     _check_implemented(vision, FIXED_VISION | widths)
     return config
