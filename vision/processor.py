@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import pickle
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
@@ -159,16 +160,26 @@ class ImageProcessor:
 
     @classmethod
     def from_pretrained(cls, path: str | os.PathLike[str]) -> "ImageProcessor":
-        """Read the settings of a model folder, a run folder, or the run that a checkpoint lies in."""
-        path = Path(path)
-        folders = [path] if not path.is_file() else path.absolute().parents[:2]
-        file = next((folder / CONFIG_FILE for folder in folders if (folder / CONFIG_FILE).is_file()), None)
-        if file is None:
+        """Read the settings of a model folder, a run folder or a checkpoint."""
+        path = Path(path).expanduser()
+        file = path / CONFIG_FILE if path.is_dir() else path
+        if not file.is_file():
             raise ImageError(f"{path}: found no {CONFIG_FILE}" if path.exists() else f"{path} does not exist")
         try:
-            return cls.from_dict(json.loads(file.read_bytes()))
+            return cls.from_dict(json.loads(file.read_bytes()) if file.suffix == ".json" else _in_checkpoint(file))
         except (ValueError, OSError) as error:
             raise ImageError(f"{file}: {error}") from error
+
+
+def _in_checkpoint(file: Path) -> Mapping[str, Any]:
+    try:
+        checkpoint = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
+    except (RuntimeError, EOFError, pickle.UnpicklingError):
+        raise ImageError("it is damaged, or is no checkpoint") from None
+    match checkpoint:
+        case {"k3lab": {"image_processor": dict(settings)}}:
+            return settings
+    raise ImageError("this checkpoint holds no image settings")
 
 
 def _above(value: object, lowest: float) -> bool:

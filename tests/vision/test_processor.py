@@ -6,6 +6,8 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 
+from k3lab.checkpoints import KEY, describe_model
+from k3lab.model import ModelConfig
 from k3lab.vision import ImageError, ImageProcessor
 from k3lab.vision.background import Background
 from tests.vision.helpers import encoded, noise
@@ -109,9 +111,9 @@ def test_impossible_clips_are_refused(frames, cause):
 def test_settings_survive_saving_and_are_found_from_a_checkpoint(tmp_path, background):
     processor = ImageProcessor(8, 1, 100, 20, (0.1, 0.2, 0.3), (1, 2, 3), background, "before_resize", 50, 2.0, 2)
     processor.save_pretrained(tmp_path)
-    checkpoint = tmp_path / "checkpoints" / "last.ckpt"
-    checkpoint.parent.mkdir()
-    checkpoint.touch()
+    checkpoint = tmp_path / "elsewhere" / "last.ckpt"
+    ImageProcessor().save_pretrained(checkpoint.parent)  # Another model's, which happens to lie beside it.
+    torch.save({KEY: describe_model(ModelConfig(), None, processor)}, checkpoint)
     assert ImageProcessor.from_pretrained(tmp_path) == ImageProcessor.from_pretrained(checkpoint) == processor
 
 
