@@ -1,5 +1,7 @@
 """What a run prints, outside its progress bar. Only rank 0 speaks."""
 
+from textwrap import TextWrapper
+
 import rich
 from lightning.pytorch.utilities import rank_zero_only
 from rich.text import Text
@@ -9,9 +11,13 @@ _LABEL_WIDTH = 10
 
 @rank_zero_only
 def say(label: str, text: str, style: str = "bold cyan") -> None:
-    """A line under a label. It is never wrapped, so paths and commands can be copied."""
-    body = text.replace("\n", "\n" + " " * _LABEL_WIDTH)
-    rich.get_console().print(Text.assemble((f"{label:<{_LABEL_WIDTH - 1}} ", style), body), soft_wrap=True)
+    """A line under a label. A terminal's width breaks it between words, unless it is a command to be copied."""
+    console, lines = rich.get_console(), text.split("\n")
+    if console.is_terminal and not text.startswith("python "):
+        wrapper = TextWrapper(max(40, console.width - _LABEL_WIDTH), break_long_words=False, break_on_hyphens=False)
+        lines = [wrapper.fill(line) for line in lines]
+    body = "\n".join(lines).replace("\n", "\n" + " " * _LABEL_WIDTH)
+    console.print(Text.assemble((f"{label:<{_LABEL_WIDTH - 1}} ", style), body), soft_wrap=True)
 
 
 def warn(text: str) -> None:
