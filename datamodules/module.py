@@ -22,6 +22,7 @@ from k3lab.datamodules.errors import DataError
 from k3lab.datamodules.loader import Ledger, deliver
 from k3lab.datamodules.locations import find_shards
 from k3lab.datamodules.planning import Planner
+from k3lab.datamodules.ranks import failing_together
 from k3lab.datamodules.samples import Sample
 from k3lab.datamodules.shards import read_shard
 from k3lab.datamodules.tally import MIN_SAMPLES_JUDGED, Tally
@@ -139,6 +140,8 @@ class PackedDataModule(LightningDataModule):
 
     def train_dataloader(self) -> BatchLoader:
         """Each iteration continues after the last batch that was consumed."""
+        if self.trainer is not None and self.trainer.world_size > 1:
+            return BatchLoader(lambda: failing_together(self._training_batches()))
         return BatchLoader(self._training_batches)
 
     def val_dataloader(self) -> BatchLoader | list[BatchLoader]:
@@ -187,7 +190,7 @@ class PackedDataModule(LightningDataModule):
     def _pins_memory(self) -> bool:
         return self.trainer is not None and self.trainer.strategy.root_device.type == "cuda"
 
-    def _training_batches(self) -> Iterator[Batch]:
+    def _training_batches(self) -> Generator[Batch, None, None]:
         planner = self._planner("train")
         fingerprint = planner.fingerprint()
         start = self._start(planner, fingerprint)
@@ -257,10 +260,10 @@ def _find_usable_sample(source: Source, split: str) -> None:
                 tally.skip(f"{record.name}: {error}")
             else:
                 return
-    error = tally.error(f"none of the first {tally.skipped} samples is usable" if tally.skipped else "it is empty")
-    if "`text` setting" in str(error):
-        raise DataError(f"{error}\nFor example: 'data.{split}={{mine: {{shards: PATH, text: json.label}}}}'")
-    raise error
+    refusal = tally.error(f"none of the first {tally.skipped} samples is usable" if tally.skipped else "it is empty")
+    if "`text` setting" in str(refusal):
+        raise DataError(f"{refusal}\nFor example: 'data.{split}={{mine: {{shards: PATH, text: json.label}}}}'")
+    raise refusal
 
 
 def _limit_patches(processor: ImageProcessor, config: DataConfig) -> ImageProcessor:

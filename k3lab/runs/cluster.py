@@ -13,6 +13,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import ParallelStrategy
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
+from k3lab.datamodules.ranks import DataErrorOnEveryRank
 from k3lab.errors import RunStopped, UserError
 from k3lab.runs.plugins import instantiate
 
@@ -72,12 +73,18 @@ class Cluster:
             yield
         except RunStopped as stop:
             if stop.on_every_rank:
-                self._leave()
-                if not self.is_rank_zero:
-                    # Lightning would answer a child's failure by killing rank 0, whose status is the command's.
-                    raise SystemExit(0 if self._started_by_rank_zero else stop.status) from None
+                self._leave_rank_zero_to_explain(stop.status)
+            raise
+        except DataErrorOnEveryRank:
+            self._leave_rank_zero_to_explain(2)
             raise
         self._leave()
+
+    def _leave_rank_zero_to_explain(self, status: int) -> None:
+        self._leave()
+        if not self.is_rank_zero:
+            # Lightning would answer a child's failure by killing rank 0, whose status is the command's.
+            raise SystemExit(0 if self._started_by_rank_zero else status) from None
 
     def _leave(self) -> None:
         if isinstance(self._strategy, ParallelStrategy) and torch.distributed.is_initialized():

@@ -11,6 +11,7 @@ from k3lab.config.recipe import Draft
 from k3lab.config.schema import Recipe
 from k3lab.datamodules import PackedDataModule, Tokenizer
 from k3lab.datamodules.builtin import is_builtin
+from k3lab.datamodules.tokenizer import MIN_VOCAB_SIZE
 from k3lab.errors import UserError
 from k3lab.model import ModelConfig
 from k3lab.pretrained import read_pretrained
@@ -46,7 +47,11 @@ def make_plan(draft: Draft, device: torch.device, held: ExitStack, *, restart: b
     history = read_history(folder) if folder.summary.exists() and not restart else None
     if history and history.summary and is_finished(folder, history, recipe):
         say("run", f"{folder.path} has already finished, and is left as it is")
-        say("again", f"--restart starts over; run.dir={folder.path} with a higher trainer.max_steps trains on")
+        ended_early = history.summary["step"] < recipe.max_steps
+        change = (
+            "without the time limit or callback that ended it" if ended_early else "with a higher trainer.max_steps"
+        )
+        say("again", f"--restart starts over; run.dir={folder.path} {change} trains on")
         say_results(recipe, history.summary)
         return None
 
@@ -78,9 +83,9 @@ def make_plan(draft: Draft, device: torch.device, held: ExitStack, *, restart: b
 
 
 def _data(recipe: Recipe, tokenizer: Tokenizer | None, processor: ImageProcessor | None) -> PackedDataModule:
-    data = PackedDataModule(
-        recipe.data, vocab_size=recipe.model.vocab_size, tokenizer=tokenizer, image_processor=processor
-    )
+    # An inherited vocabulary is not the user's choice, so one too small for the bytes grows.
+    vocab_size = max(recipe.model.vocab_size, MIN_VOCAB_SIZE if recipe.run.init_from else 0)
+    data = PackedDataModule(recipe.data, vocab_size=vocab_size, tokenizer=tokenizer, image_processor=processor)
     data.check()
     say("run", str(recipe.run.dir))
     data.prepare_data()

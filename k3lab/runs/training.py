@@ -151,7 +151,7 @@ def _introduce(plan: Plan, model: K3, trainer: Trainer) -> None:
     rows = data.batch_size * trainer.accumulate_grad_batches * trainer.world_size
     pictures = ""
     if processor := plan.image_processor:
-        pictures = f"; pictures shrink to about {processor.in_patch_limit // processor.merge_kernel_size**2:,}"
+        pictures = f"; a picture takes up to about {processor.in_patch_limit // processor.merge_kernel_size**2:,}"
     say("training", f"{trainer.max_steps:,} steps of {rows:,} × {data.seq_len:,} tokens{pictures}")
 
 
@@ -170,7 +170,7 @@ def _explaining_failures(folder: RunFolder) -> Iterator[None]:
     except DataError as error:
         if not checkpoints_in(folder.path):
             raise
-        raise DataError(
+        raise type(error)(
             f"{error}\n{what_survives(folder)} With run.dir={folder.path}, the run continues once the data is mended "
             "or data.max_bad_share is higher."
         ) from error

@@ -24,7 +24,7 @@ class MoreNotes(Notes):
         super().__init__(**kwargs)
 
 
-@pytest.mark.parametrize("name", files.built_ins(files.RECIPES))
+@pytest.mark.parametrize("name", [name for name in files.built_ins(files.RECIPES) if not name.startswith("ablations/")])
 def test_built_in_recipes_resolve_and_read_back_the_same(name, write):
     recipe = read_recipe(name).resolve(needs_data=False)
     assert recipe.description

@@ -29,8 +29,10 @@ def test_vision_joins_a_text_run_whose_frozen_weights_stay(recipe, reference, fo
     assert f"{len(before)} of {len(after)} tensors loaded" in out
 
 
-def test_a_hugging_face_folder_is_a_source(recipe, golden, reference, folder):
-    words = [f"run.init_from={golden}", f"data.tokenizer={reference}", "trainer.max_steps=1", "optim.lr=1e-9"]
+@pytest.mark.parametrize("gives_tokenizer", [True, False])
+def test_a_hugging_face_folder_is_a_source(recipe, golden, reference, folder, gives_tokenizer):
+    tokenizer = reference if gives_tokenizer else "null"
+    words = [f"run.init_from={golden}", f"data.tokenizer={tokenizer}", "trainer.max_steps=1", "optim.lr=1e-9"]
     assert fit(recipe, folder, *words, "data.val=null") == 0
     source, tuned = k3lab.load(golden), k3lab.load(folder)
     torch.testing.assert_close(dict(tuned.backbone.named_parameters()), dict(source.backbone.named_parameters()))

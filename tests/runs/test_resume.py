@@ -4,13 +4,14 @@ import subprocess
 import sys
 
 import pytest
+import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from k3lab.checkpoints import checkpoints_in
 from k3lab.config.recipe import load_recipe
 from k3lab.runs.metrics import read_metrics
 from k3lab.runs.resume import forbidden_changes
-from tests.runs.helpers import ROOT, arguments, assert_same_run, callback, fit, snapshot, steps_saved
+from tests.runs.helpers import ROOT, arguments, assert_same_run, callback, fit, snapshot, steps_saved, weights
 
 
 def crash(recipe, folder, step, *words):
@@ -113,6 +114,15 @@ def test_more_steps_continue_the_run_and_explain_the_schedule(recipe, finished, 
     assert rows[:6] == read_metrics(reference / "metrics.csv")
     assert [row["step"] for row in rows[6:]] == [7, 8]
     assert steps_saved(finished) == [3, 6, 8]
+
+
+def test_a_run_that_its_time_limit_ended_continues_without_it(recipe, folder, reference, capsys):
+    for _ in range(2):
+        assert fit(recipe, folder, "trainer.max_time={microseconds: 1}") == 0
+    assert "without the time limit" in capsys.readouterr().out
+    assert steps_saved(folder) == [1]
+    assert fit(recipe, folder) == 0
+    torch.testing.assert_close(weights(folder), weights(reference), rtol=0, atol=0)
 
 
 def test_a_run_that_never_saved_gives_way_to_new_settings(recipe, folder):

@@ -10,6 +10,7 @@ import time
 import pytest
 from lightning.fabric.plugins.environments.lightning import find_free_network_port
 
+from k3lab.datamodules.shards import ShardWriter
 from k3lab.runs.metrics import read_metrics
 from tests.runs.helpers import NOISY, ROOT, Job, arguments, assert_same_run, callback, fit, steps_saved
 
@@ -115,6 +116,16 @@ def test_a_disk_too_full_for_the_logs_stops_the_run_without_a_traceback(start, f
     assert job.wait() == [1]
     assert "Traceback" not in job.log.read_text()
     assert job.log.read_text().rstrip().endswith("step-000000003.ckpt. Make room, then run the same command.")
+
+
+def test_bad_data_on_one_rank_stops_both_with_one_message(start, folder, tmp_path):
+    with ShardWriter(tmp_path, "uneven") as writer:
+        for index in range(2000):  # The ranks take turns, so rank 1 gets all the empty ones.
+            writer.write(f"{index}", {"txt": b"" if index > 600 and index % 2 else b"red fish near the tree"})
+    job = start(folder, f"data.train={writer.paths[0]}", "trainer.max_steps=500", "data.val=null", ranks=2)
+    assert job.wait() == [2, 2]
+    assert job.log.read_text().count("which is more than data.max_bad_share") == 1
+    assert "Traceback" not in job.log.read_text()
 
 
 def test_two_runs_cannot_share_a_folder(start, recipe, folder, capsys):
