@@ -92,7 +92,7 @@ class PackedDataModule(LightningDataModule):
                     for pattern in source.patterns:
                         self._check_pattern(pattern, split, source.text)
                     if not any(map(is_builtin, source.patterns)):
-                        _find_usable_sample(source, split)
+                        _check_first_samples(source, split, self.config.max_bad_share)
                 except DataError as error:
                     raise DataError(f"data.{split}: {error}") from None
 
@@ -248,18 +248,22 @@ class PackedDataModule(LightningDataModule):
                         yield CaptionedImage(record.name, image, sample.caption, sample.metadata)
 
 
-def _find_usable_sample(source: Source, split: str) -> None:
-    """Or validation would find out only after the training that it was meant to judge."""
+def _check_first_samples(source: Source, split: str, max_bad_share: float) -> None:
+    """Or validation, which reads them in this order, would stop the run only after the training that it judges."""
     records = (record for shard in find_shards(source.patterns, split) for record in read_shard(shard))
     tally = Tally()
     with closing(records):
         for record in islice(records, MIN_SAMPLES_JUDGED):
+            tally.samples += 1
             try:
                 Sample.from_record(record, source.text)
             except DataError as error:
                 tally.skip(f"{record.name}: {error}")
-            else:
-                return
+            if split == "train" and tally.samples > tally.skipped:
+                return  # shuffled, its first samples say nothing of its share of bad ones
+    if tally.samples > tally.skipped:
+        tally.judge("its start", max_bad_share)
+        return
     refusal = tally.error(f"none of the first {tally.skipped} samples is usable" if tally.skipped else "it is empty")
     if "`text` setting" in str(refusal):
         raise DataError(f"{refusal}\nFor example: 'data.{split}={{mine: {{shards: PATH, text: json.label}}}}'")

@@ -124,7 +124,8 @@ def _write(spool: Spool, staging: Path, options: PackOptions, report: PackReport
         if writer.paths:
             report.shards[split] = len(writer.paths)
     if "val" not in report.samples and options.val_fraction != 0:
-        report.notes.append("nothing is held out for validation: all samples share one picture or one text")
+        cause = "there is only one sample" if spool.samples == 1 else "all samples are linked by a picture or a text"
+        report.notes.append(f"nothing is held out for validation: {cause}")
 
 
 @contextmanager

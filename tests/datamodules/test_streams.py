@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from k3lab.datamodules import DataConfig, DataError, PackedDataModule, Source, tar
 from k3lab.datamodules.order import deal
 from k3lab.datamodules.samples import Media, Message, Sample
+from k3lab.datamodules.shards import ShardWriter
 from tests.datamodules.streams import (
     BYTES,
     assert_same_batches,
@@ -206,6 +207,17 @@ def test_a_source_that_starts_with_nothing_usable_is_refused_before_any_work(tmp
     unlabelled = {"mine": Source(shards[split], text="cls")}
     with pytest.raises(DataError, match=rf"data.{split}: none of the first 3 samples is usable.*\n.*it has no cls"):
         datamodule(**shards | {split: unlabelled}).check()
+
+
+def test_validation_data_that_would_stop_the_run_is_refused_before_it(tmp_path):
+    folder = write(tmp_path, [40], text)
+    with ShardWriter(folder, "rest") as writer:
+        for number in range(11):
+            writer.write(str(number), {"txt": b""})
+    datamodule(folder).check()
+    datamodule(folder, folder, max_bad_share=0.1).check()
+    with pytest.raises(DataError, match=r"data.val: 11 of 51 samples .* data.max_bad_share"):
+        datamodule(folder, folder).check()
 
 
 def test_conversations_that_are_cut_are_counted_and_prose_is_not(tmp_path):
