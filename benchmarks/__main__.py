@@ -41,26 +41,27 @@ def ceilings() -> dict[str, float]:
     return {"bytes_per_s": 2e3 * source.nbytes / copy_ms, "flops_per_s": 2e3 * 8192**3 / product_ms}
 
 
-def check() -> str:
-    """Every kernel against float64, and KDA's errors against twice the peer's."""
-    tests = ["tests/ops", "tests/modules/test_kernels.py", "-m", "not slow"]
-    if subprocess.run([sys.executable, "-m", "pytest", "-q", "--numprocesses", "8", *tests], check=False).returncode:
-        sys.exit("The kernels' tests fail, so nothing was timed.")
-    ratios = {
-        f"{tensor}, {case}": ours / peer for case, row in kda.errors().items() for tensor, (ours, peer) in row.items()
-    }
-    worst = max(ratios, key=ratios.__getitem__)
-    verdict = f"KDA's errors against float64 are at most {ratios[worst]:.2f}× the peer's ({worst})."
-    if not all(ratio <= 2 for ratio in ratios.values()):
-        sys.exit(f"{verdict} That is too much, so nothing was timed.")
-    return verdict
+def check() -> tuple[bool, list[str]]:
+    """Every kernel against float64, and the errors against twice the peer's."""
+    pytest = [sys.executable, "-m", "pytest", "-q", "--tb=short", "tests/ops", "tests/modules/test_cuda_graphs.py"]
+    # The tests that only a GPU runs include those on huge tensors, which cannot share the card.
+    runs = [["-m", "not gpu and not slow", "--numprocesses", "12"], ["-m", "gpu"]]
+    passed = not any([subprocess.run([*pytest, *arguments], check=False).returncode for arguments in runs])
+    notes = [f"The kernels' tests {'pass' if passed else 'FAIL'}."]
+    for name, cases in (("KDA", kda.errors()), ("AttnRes", {"shuffling sublayers": attn_res.errors()})):
+        ratios = {f"{of}, {case}": ours / peer for case, row in cases.items() for of, (ours, peer) in row.items()}
+        worst = max(ratios, key=ratios.__getitem__)
+        notes.append(f"{name}'s errors against float64 are at most {ratios[worst]:.2f}× the peer's ({worst}).")
+        passed &= all(ratio <= 2 for ratio in ratios.values())
+    return passed, notes
 
 
 def main(text: str) -> None:
-    notes = [check()]
+    correct, notes = check()
     rates = ceilings()
     rows = [Row(f"KDA, {b} × {t} tokens, {h} heads", *kda.compare(b, t, h, **rates)) for b, t, h in KDA_SHAPES]
     rows.append(Row("AttnRes, all 33 reads", *attn_res.compare(**rates)))
+    print(*notes, *rows, sep="\n", flush=True)
 
     ours, training, peer = (step.time_side(side, profile=side == "ours") for side in ("ours", "ours-training", "peer"))
     config = replace(k3lab.load_recipe("pretrain/small").model, vision_config=None)
@@ -87,6 +88,8 @@ def main(text: str) -> None:
     )
     print("| Forward and backward | k3lab | Peer | Speed-up | Share of the roofline |\n|---|---|---|---|---|")
     print(*rows, "", *notes, sep="\n")
+    if not correct:
+        sys.exit("A check failed, so these times do not count.")
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ The graph runs from the embedding to the gradients. The vision tower stays outsi
 """
 
 import logging
-from dataclasses import replace
+from copy import copy
 from typing import Any
 
 import torch
@@ -35,7 +35,10 @@ class GraphedLosses:
         embedding = embed(model, batch)
         if not self._tried:
             self._graph, self._tried = _capture(model, embedding, batch, trace), True
-        if self._graph is not None and batch.input_ids.shape == self._graph.batch.input_ids.shape:
+        if self._graph is not None and batch.input_ids.shape != self._graph.batch.input_ids.shape:
+            log.warning("Training without CUDA graphs from here on: the batches differ in shape")
+            self._graph = None
+        if self._graph is not None:
             return self._graph.replay(embedding, batch, trace)
         documents = Documents(batch.document_offsets, embedding.device)
         return losses_from_embedding(model, embedding, batch, Context(documents, batch.token_mask.flatten(), trace))
@@ -71,7 +74,7 @@ class _Graph(nn.Module):
         self.context = Context(
             Documents(batch.document_offsets, embedding.device, fixed_shapes=True),
             self.batch.token_mask.flatten(),
-            replace(trace, **{name: {} for name, wanted in vars(trace).items() if wanted is not None}),
+            Trace(copy(trace.expert_counts), copy(trace.max_logits)),
         )
         inside = {param for part in (model.backbone, model.lm_head, model.mtp) if part for param in part.parameters()}
         self.trained = {name: p for name, p in self.named_parameters() if p.requires_grad and p in inside}
