@@ -13,7 +13,7 @@ from tests.ops.helpers import DEVICE, DTYPE, errors_against_float64, outputs_and
 
 PER_TOKEN = ("q", "k", "v", "decay_logits", "beta_logits")
 TOLERANCE = 1.5e-2 if torch.bfloat16 == DTYPE else 2e-5
-wide = partial(pytest.param, marks=pytest.mark.slow)
+slow = partial(pytest.param, marks=pytest.mark.slow)
 both_paths = pytest.mark.parametrize("path", ["torch", "triton"])
 
 
@@ -74,13 +74,13 @@ def test_kernels_match_the_recurrence_on_packed_documents(width):
     assert_matches_recurrence("triton", lengths, random_inputs(sum(lengths), 2, width))
 
 
-@pytest.mark.parametrize(("width", "initial", "final"), [wide(128, True, True), (32, True, False), (32, False, True)])
+@pytest.mark.parametrize(("width", "initial", "final"), [slow(128, True, True), (32, True, False), (32, False, True)])
 def test_kernels_take_and_return_states(width, initial, final):
     inputs = random_inputs(135, 2, width) | (random_state(3, 2, width) if initial else {})
     assert_matches_recurrence("triton", [1, 70, 64], inputs, return_final_state=final)
 
 
-@pytest.mark.parametrize(("width", "with_states"), [wide(128, True), (32, True), (32, False)])
+@pytest.mark.parametrize(("width", "with_states"), [slow(128, True), (32, True), slow(32, False)])
 def test_long_documents_split_across_the_card(monkeypatch, width, with_states):
     monkeypatch.setattr(plan, "MIN_SEGMENT_CHUNKS", 1)
     monkeypatch.setattr(plan, "SPAN_TOKENS", 200)

@@ -36,9 +36,10 @@ class Gated(NamedTuple):
         return self.q.stride(0), self.k.stride(0), self.decay_logits.stride(0)
 
 
-def _prepare_tiling(q: Tensor) -> dict[str, int]:
+def _prepare_tiling(q: Tensor, with_mixers: bool) -> dict[str, int]:
     _, heads, width = q.shape
-    return {"heads": heads, "WIDTH": width, "BLOCK": min(width, 64), "STAGES": 1, "num_warps": 4}
+    block, stages = (64, 1) if with_mixers else (64, 1)
+    return {"heads": heads, "WIDTH": width, "BLOCK": min(width, block), "STAGES": stages, "num_warps": 4}
 
 
 def _scan_tiling(q: Tensor, summarise: bool = False) -> dict[str, int]:
@@ -50,14 +51,10 @@ def _scan_tiling(q: Tensor, summarise: bool = False) -> dict[str, int]:
 
 def _gradients_tiling(q: Tensor) -> dict[str, int]:
     _, heads, width = q.shape
-    return {
-        "heads": heads,
-        "WIDTH": width,
-        "BLOCK": 32,
-        "STAGES": 3,
-        "RESIDENT": card(q.device).shared_memory > 160 * 1024,
-        "num_warps": 8 if width == 128 else 4,
-    }
+    # Narrower heads do better to leave room for a second program.
+    resident = width == 128 and card(q.device).shared_memory > 160 * 1024
+    warps = 8 if width == 128 else 4
+    return {"heads": heads, "WIDTH": width, "BLOCK": 32, "STAGES": 3, "RESIDENT": resident, "num_warps": warps}
 
 
 def _programs_per_segment(tiling: dict[str, int]) -> int:
@@ -89,7 +86,7 @@ def _prepare(
     prepare_kernel[(chunks * heads,)](
         *(*inputs, plan.chunks, plan.positions, _fine_stretches(q)),
         *(decayed, carried, mixers, scales, *inputs.strides(), lower_bound),
-        **_prepare_tiling(q),
+        **_prepare_tiling(q, mixers is not None),
     )
     return decayed, carried
 
