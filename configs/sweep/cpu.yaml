@@ -15,8 +15,8 @@ optim:
   warmup_fraction: 0.05
 
 trainer:
-  max_steps: 300
-  val_check_interval: 50
+  max_steps: 240
+  val_check_interval: 60
   log_every_n_steps: 10
 
 run:

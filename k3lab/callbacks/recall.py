@@ -1,6 +1,7 @@
 """Whether a model can fetch a number from earlier in its context, within its training length and beyond."""
 
 import itertools
+import math
 import string
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, suppress
@@ -23,6 +24,7 @@ from k3lab.model import K3
 from k3lab.vision import ImageError
 
 DIGITS = 4
+GUESSING_LOSS = DIGITS * math.log(10)
 KEY_LETTERS = 4
 MAX_FILLER_TOKENS = 1 << 20
 MIN_LENGTH = 64  # Holds a needle and its question, even at one token for each byte.

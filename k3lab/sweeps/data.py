@@ -25,6 +25,7 @@ RECALL_SOURCE = "recall"
 @dataclass(frozen=True)
 class _Prepared:
     tokenizer: str | None
+    vocab_size: int
     recall: Path | None
 
 
@@ -48,7 +49,8 @@ class SharedData:
             share, sources = self._config.recall_share, data.sources("train")
             weight = sum(source.weight for source in sources.values()) * share / (1 - share)
             data = replace(data, train=sources | {RECALL_SOURCE: Source(str(prepared.recall), weight)})
-        return replace(job, recipe=replace(job.recipe, data=data))
+        trial = replace(job.trial, vocab_size=prepared.vocab_size)  # a model grows to hold a given tokenizer
+        return replace(job, trial=trial, recipe=replace(job.recipe, data=data))
 
     def _prepare(self, key: str, job: Job) -> _Prepared:
         recipe, file = job.recipe, job.recipe.data.tokenizer
@@ -64,7 +66,7 @@ class SharedData:
         recall = self._folder / f"recall-{key}-{job.trial.tokens}" if self._config.recall_share else None
         if recall and not recall.exists():
             _write_recall(data, recall, round(job.trial.tokens * self._config.recall_share))
-        return _Prepared(file, recall)
+        return _Prepared(file, max(recipe.model.vocab_size, data.tokenizer.vocab_size), recall)
 
     def _refuse_too_many_passes(self, data: PackedDataModule, job: Job, limit: float) -> None:
         """Reads only as much of each source as proves it large enough."""
@@ -92,8 +94,9 @@ def _key(recipe: Recipe) -> str:
 
 
 def _processor(recipe: Recipe) -> ImageProcessor | None:
-    vision = recipe.model.vision_config
-    return vision and ImageProcessor(patch_size=vision.patch_size, merge_kernel_size=vision.merge_kernel_size[0])
+    if (vision := recipe.model.vision_config) is None:
+        return None
+    return ImageProcessor(patch_size=vision.patch_size, merge_kernel_size=vision.merge_kernel_size[0])
 
 
 def _module(recipe: Recipe, tokenizer: Tokenizer | None = None) -> PackedDataModule:

@@ -73,6 +73,7 @@ class Design:
             parameters=costs.parameters,
             active_parameters=costs.active_parameters,
             vocab_size=recipe.model.vocab_size,
+            seq_len=recipe.data.seq_len,
             steps=recipe.max_steps,
             tokens=tokens,
             flops=tokens * costs.flops_per_token,

@@ -23,6 +23,7 @@ class Trial:
     parameters: int
     active_parameters: int
     vocab_size: int
+    seq_len: int
     steps: int
     tokens: int  # This and the next are planned figures, as if every row were one full document of text.
     flops: float

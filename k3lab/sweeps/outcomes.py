@@ -3,7 +3,7 @@
 import json
 import math
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
@@ -73,6 +73,9 @@ def read_outcome(folder: SweepFolder, trial: Trial) -> Outcome:
     run, launch = folder.run(trial.name), Launch.read(folder.launch(trial.name))
     if summary := read_summary(run):
         rows = read_metrics(run.metrics)
+        trial = replace(
+            trial, **{name: summary[name] for name in ("parameters", "active_parameters") if name in summary}
+        )
         reason = _blown_up(latest(rows), trial.vocab_size)
         return Outcome(trial, "diverged" if reason else "finished", reason, rows, summary["device"], launch.sharing)
     if (run.path / DIVERGED).exists():

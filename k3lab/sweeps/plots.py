@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, NullFormatter, ScalarFormatter
+from matplotlib.ticker import EngFormatter, MaxNLocator, NullLocator, ScalarFormatter
 
+from k3lab.callbacks.recall import GUESSING_LOSS
 from k3lab.sweeps.results import Ladder, Results
 from k3lab.sweeps.statistics import Estimate, mean_interval
 from k3lab.sweeps.wording import label, metric_name
@@ -75,7 +76,9 @@ def further_metrics(results: Results, size: str, metrics: list[str]) -> Figure:
             _finish(axes, title, "optimizer step")
         else:
             _draw_series(axes, results, size, {int(name.rpartition("/")[2]): name for name in names})
-            _finish(axes, title, "length in tokens" if title.startswith("recall/") else "")
+            _finish(axes, title, "")
+        if title.startswith("recall/"):
+            _mark_recall(axes, results, is_loss=title.endswith("loss"))
         if "accuracy" in title:
             axes.set_ylim(-0.03, 1.03)
     _legend(figure, figure.axes[0])
@@ -97,7 +100,8 @@ def scaling_laws(results: Results, ladder: Ladder) -> Figure:
         axes.fill_between(grid, *band, color=style["color"], alpha=0.15, linewidth=0)
     axes.set(xscale="log", yscale="log", ylabel=_literal(metric_name(metric)))
     axes.yaxis.set_major_formatter(ScalarFormatter())
-    axes.yaxis.set_minor_formatter(ScalarFormatter())
+    axes.yaxis.set_major_locator(MaxNLocator(8))
+    axes.yaxis.set_minor_locator(NullLocator())
     axes.legend(frameon=False)
     _finish(axes, "Power laws with 95% bootstrap bands, and a dot for each trial", "training FLOPs, C")
     return figure
@@ -146,9 +150,17 @@ def _draw_series(axes: Axes, results: Results, size: str, metrics: dict[int, str
         _draw_band(axes, results, arm, list(values), [np.array(seeds) for seeds in values.values()])
     if min(metrics) > 0:
         axes.set_xscale("log")
-        axes.xaxis.set_minor_formatter(NullFormatter())
-        axes.set_xticks([], minor=True)
+        axes.xaxis.set_minor_locator(NullLocator())
     axes.set_xticks(list(metrics), list(map(str, metrics)))
+
+
+def _mark_recall(axes: Axes, results: Results, *, is_loss: bool) -> None:
+    for length in {outcome.trial.seq_len for outcome in results.finished()}:
+        axes.axvline(length, color="black", linewidth=0.8, linestyle=":")
+    axes.set_xlabel("tokens (dotted: the training length)")
+    if is_loss:
+        axes.axhline(GUESSING_LOSS, color="black", linewidth=0.8, linestyle="--")
+        axes.set_ylabel("nats (dashed: guessing)")
 
 
 def _draw_band(axes: Axes, results: Results, arm: str, xs: list[float], seeds: list[np.ndarray]) -> None:

@@ -58,6 +58,9 @@ def _be_trial(recipe: Path, log: Path, environment: dict[str, str]) -> None:
     import rich
     import torch
 
+    if torch.cuda._is_in_bad_fork():
+        print("A library started CUDA as it was imported, so this trial starts a fresh interpreter.", flush=True)
+        os.execv(sys.executable, [sys.executable, "-m", "k3lab", "fit", str(recipe)])
     rich.reconfigure()  # the server's console may have been a terminal
     torch.set_num_threads(int(environment["OMP_NUM_THREADS"]))
     # As the main module, because Lightning starts a trial's further ranks by running that command line again.

@@ -49,6 +49,7 @@ class _Page:
     def blocks(self, written: Written) -> list[Block]:
         results, metric = self.results, wording.metric_name(self.manifest.metric)
         devices = ", ".join(sorted({outcome.device for outcome in results.finished()}))
+        caveats: list[Block] = [Heading("Caveats"), Bullets(written.caveats)]
         return [
             Heading(self.manifest.title, level=1),
             Paragraph(f"{len(results.finished())} of {len(results.outcomes)} trials finished, on {devices}."),
@@ -68,7 +69,7 @@ class _Page:
             *self._further_metrics(),
             *self._pictures(),
             *self._tuning(),
-            *([Heading("Caveats"), Bullets(written.caveats)] if written.caveats else []),
+            *(caveats if written.caveats else []),
             Heading("Conclusion"),
             Paragraph(written.conclusion, quoted=True),
         ]
@@ -91,8 +92,8 @@ class _Page:
             Paragraph(
                 f"Each family is fitted as coefficient × C^−exponent. A multiplier is the compute that "
                 f"{self.manifest.baseline} needs to match the family's loss, over the family's own; above 1 favours "
-                "the family. The 95% intervals come from a bootstrap of the residuals, paired by size and seed. They hold "
-                "within this ladder, and say nothing of larger models."
+                "the family. The 95% intervals come from a bootstrap of the residuals, paired by size and seed. They "
+                "hold within this ladder, and say nothing of larger models."
             ),
         ]
         if ladder.surfaces:

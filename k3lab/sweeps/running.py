@@ -88,8 +88,9 @@ def _run_stage(stage: str, jobs: list[Job], manifest: Manifest, sweep: Sweep) ->
     outcomes = {job.trial: read_outcome(folder, job.trial) for job in jobs}
     for job in jobs:
         _refuse_other_settings(job, outcomes[job.trial], folder)
-    folder.write_manifest(replace(manifest, trials=[*manifest.trials, *outcomes]))
     left = [job for job in jobs if not _is_over(outcomes[job.trial])]
+    if left or stage != "tuning":  # or the trials compared earlier would be forgotten before they are checked
+        folder.write_manifest(replace(manifest, trials=[*manifest.trials, *outcomes]))
     for job in left:
         write_atomically(folder.recipe(job.trial.name), job.recipe.to_yaml())
     say(stage, f"{len(jobs)} trials" + (f", {len(jobs) - len(left)} of them done already" if left != jobs else ""))

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 from statistics import fmean
 
+from k3lab.callbacks.recall import GUESSING_LOSS
 from k3lab.config.keys import flatten
 from k3lab.runs.console import format_count
 from k3lab.sweeps.outcomes import best_choices
@@ -62,6 +63,8 @@ def conclusion(results: Results) -> str:
         f"{arm} diverged in {diverged.count(arm)} of {sum(o.trial.arm == arm for o in results.outcomes)} trials"
         for arm in dict.fromkeys(diverged)
     ]
+    if any(results.gap_growth(trial.arm, trial.size) for trial in trials):
+        lost.append("the gap between training and validation loss was widening")
     method = [seeds, f"{'up to ' if results.ladder and results.passes else ''}{passes(results)}"]
     method += ["each arm tuned alike"] if results.tuning else []
     method += [f"intervals corrected for {len(results.arms) - 1} comparisons"] if len(results.arms) > 2 else []
@@ -131,6 +134,11 @@ def caveats(results: Results) -> list[str]:
     for arm, surface in results.ladder.surfaces.items() if results.ladder else ():
         if surface.doubt:
             notes.append(f"The exponents of parameters and tokens cannot be told apart for {arm}: {surface.doubt}.")
+    recall = [
+        o.final.get(name, math.inf) for name in results.metrics_matching("recall/*/loss/*") for o in results.finished()
+    ]
+    if recall and min(recall) >= GUESSING_LOSS:
+        notes.append("No trial recalls better than guessing, so recall cannot rank the arms. It needs longer training.")
     for pattern in results.manifest.also:
         if not results.metrics_matching(pattern):
             notes.append(f"No trial logged {pattern}, which sweep.also names.")
@@ -164,7 +172,7 @@ def _tuning_caveats(results: Results) -> list[str]:
             continue
         for key, value in choices[best[cell]].items():
             tried = [values.get(key) for values in choices.values()]
-            numbers = {number for number in tried if type(number) in (int, float)}
+            numbers = {number for number in tried if isinstance(number, int | float) and not isinstance(number, bool)}
             if len(numbers) > 1 and value in (min(numbers), max(numbers)):
                 edge = "lowest" if value == min(numbers) else "highest"
                 notes.append(

@@ -15,15 +15,15 @@ sweep:
       model.num_hidden_layers: 4
       model.num_attention_heads: 2
       model.linear_attn_config.num_heads: 2
-      trainer.max_steps: 250
+      trainer: {max_steps: 240, val_check_interval: 60}
     s:
       model: {hidden_size: 256, routed_expert_hidden_size: 128, moe_intermediate_size: 128, intermediate_size: 1024}
       model.num_hidden_layers: 4
-      trainer.max_steps: 500
+      trainer: {max_steps: 480, val_check_interval: 120}
     m:
-      trainer.max_steps: 800
+      trainer: {max_steps: 800, val_check_interval: 200}
     l:
       model: {hidden_size: 384, routed_expert_hidden_size: 192, moe_intermediate_size: 192, intermediate_size: 1536}
       model.num_attention_heads: 6
       model.linear_attn_config.num_heads: 6
-      trainer.max_steps: 1400
+      trainer: {max_steps: 1400, val_check_interval: 350}

@@ -28,14 +28,14 @@ sweep:
       model: {hidden_size: 32, routed_expert_hidden_size: 16, moe_intermediate_size: 16, intermediate_size: 64}
       model.num_attention_heads: 1
       model.linear_attn_config.num_heads: 1
-      trainer.max_steps: 100
+      trainer: {max_steps: 100, val_check_interval: 25}
     s:
       model: {hidden_size: 48, routed_expert_hidden_size: 24, moe_intermediate_size: 24, intermediate_size: 96}
-      trainer.max_steps: 200
+      trainer: {max_steps: 200, val_check_interval: 50}
     m:
-      trainer.max_steps: 300
+      trainer: {max_steps: 300, val_check_interval: 75}
     l:
       model: {hidden_size: 96, routed_expert_hidden_size: 48, moe_intermediate_size: 48, intermediate_size: 192}
       model.num_attention_heads: 3
       model.linear_attn_config.num_heads: 3
-      trainer.max_steps: 500
+      trainer: {max_steps: 500, val_check_interval: 125}

@@ -17,7 +17,7 @@ data:
   val: builtin:icons/val
 
 trainer:
-  val_check_interval: 100
+  val_check_interval: 120
 
 callbacks:
   sample_captions:

@@ -1,0 +1,120 @@
+import base64
+import csv
+import re
+
+import numpy as np
+import pytest
+
+from k3lab.cli import main
+from k3lab.sweeps.folder import SweepFolder
+from k3lab.sweeps.results import Results
+from k3lab.sweeps.wording import caveats, conclusion
+from tests.sweeps.helpers import made_up_sweep
+
+BASE = np.array([4.0, 4.2, 4.4])
+THREE = {
+    ("plain", ""): BASE,
+    ("<b>|idea", ""): BASE - [0.100, 0.101, 0.099],
+    ("noise", ""): BASE + np.array([0.01, -0.02, 0.02]),
+}
+
+
+def results(folder, losses, **settings):
+    return Results.read(SweepFolder(made_up_sweep(folder, losses, **settings)))
+
+
+def test_the_report_is_markdown_csv_and_one_page_that_needs_no_other_file(folder, capsys):
+    assert main(["report", str(made_up_sweep(folder, THREE))]) == 0
+    page, markdown = (folder / "report.html").read_text(), (folder / "report.md").read_text()
+    sources = re.findall(r'(?:src|href)="([^"]*)"', page)
+    pictures = [base64.b64decode(source.removeprefix("data:image/png;base64,")) for source in sources]
+    assert pictures == [(folder / path).read_bytes() for path in re.findall(r"\]\((.*)\)", markdown)]
+    assert len(pictures) == 2
+    assert "<b>" not in page
+    assert r"| \<b>\|idea | 3 | 4.10 (3.60 to 4.60) | -0.1000 (-0.1036 to -0.0964) |" in markdown
+
+    plain, idea, noise = csv.DictReader((folder / "arms.csv").read_text().splitlines())
+    assert (float(plain["mean"]), float(idea["difference"])) == pytest.approx((4.2, -0.1))
+    assert (idea["verdict"], noise["verdict"]) == ("better", "not separated")
+    curves = list(csv.DictReader((folder / "curves.csv").read_text().splitlines()))
+    assert len(curves) == 9 * 4
+    assert all(row["spent/tokens"] and row["spent/flops"] and row["spent/seconds"] for row in curves)
+
+    out = capsys.readouterr().out
+    assert "At 1K active parameters and 10K tokens (3 seeds, less than one pass" in out
+    assert "improved on the baseline (plain) by 0.1000 (95% CI 0.0964 to 0.1036) with <b>|idea" in out
+    assert "the intervals cannot separate noise from the baseline" in out
+
+
+def test_one_run_for_each_arm_names_no_winner_however_large_its_lead(folder):
+    said = conclusion(results(folder, {("plain", ""): [5.0], ("idea", ""): [3.0]}))
+    assert "one seed cannot tell from noise" in said
+    assert "improved" not in said
+
+
+def test_a_lead_that_changes_sign_between_seeds_names_no_winner(folder):
+    said = conclusion(results(folder, {("plain", ""): BASE, ("idea", ""): BASE - [0.3, -0.1, 0.1]}))
+    assert "cannot separate idea" in said
+    assert "improved" not in said
+
+
+def test_where_more_is_better_a_lower_value_falls_behind(folder):
+    assert "fell behind the baseline (plain) by 0.1000" in conclusion(results(folder, THREE, goal="max"))
+
+
+def test_an_arm_that_diverged_is_not_praised_without_saying_so(folder):
+    found = results(folder, {("plain", ""): [4.0, 4.1, 4.2, 4.3], ("bold", ""): [3.0, 3.1, None, 30.0]})
+    assert conclusion(found).endswith("bold diverged in 2 of 4 trials.")
+    assert "guessing uniformly" in " ".join(caveats(found))
+    assert list(found.values("bold", "")) == [0, 1]
+
+
+@pytest.mark.parametrize("baseline", ["lost", "kept"])
+def test_an_arm_without_any_result_still_leaves_a_report(folder, baseline):
+    made_up_sweep(folder, {("lost", ""): [None, None], ("kept", ""): [4.0, 4.1]}, baseline=baseline)
+    assert main(["report", str(folder)]) == 0
+    assert "no arm has a finished seed in common" in (folder / "report.md").read_text()
+
+
+def test_a_widening_gap_is_flagged_with_the_passes_and_a_steady_one_is_not(folder):
+    def curve(arm, step, row):
+        memorised = max(0, step - 50) / 50 if arm == "noise" else 0
+        return {"train/loss": row["train/loss"] - 0.5 - memorised, "spent/passes": 3.5 * step / 100}
+
+    found = results(folder, THREE, curve=curve)
+    assert conclusion(found).endswith("validation loss was widening.")
+    (flag,) = caveats(found)
+    assert re.search(r"widened in the second half for noise \(by [\d.]+\), with 3.5 passes", flag)
+
+
+def test_a_ladder_ends_on_the_compute_multiplier(folder, capsys):
+    random = np.random.default_rng(0)
+    losses = {
+        (arm, str(size)): 6 * (gain * size**2) ** -0.06 * np.exp(random.normal(0, 0.0005, 3))
+        for arm, gain in (("old", 1), ("new", 2.5))
+        for size in (1, 2, 4, 8)
+    }
+    assert main(["report", str(made_up_sweep(folder, losses))]) == 0
+    said = re.search(r"old needs ([\d.]+)× \(95% CI ([\d.]+) to ([\d.]+)\) the compute of new", capsys.readouterr().out)
+    assert 2.4 < float(said[2]) < 2.5 < float(said[3]) < 2.6
+    assert "plots/scaling.png" in (folder / "report.md").read_text()
+    assert float(next(csv.DictReader((folder / "scaling.csv").read_text().splitlines()))["exponent"]) == pytest.approx(
+        0.06, abs=0.001
+    )
+
+
+def test_two_sizes_are_too_few_for_a_law(folder):
+    found = results(folder, {(arm, size): BASE for arm in ("old", "new") for size in "12"})
+    assert "A scaling law needs 3 sizes" in " ".join(caveats(found))
+    assert "at size 2" in conclusion(found)
+
+
+def test_a_folder_that_is_no_sweep_or_has_no_result_is_refused(folder, capsys):
+    made_up_sweep(folder, {("plain", ""): [None]})
+    assert main(["report", str(folder.parent)]) == main(["report", str(folder)]) == 2
+    (folder / "sweep.json").write_text("{")
+    assert main(["report", str(folder)]) == 2
+    wrong, empty, spoiled = capsys.readouterr().err.splitlines()
+    assert f"Did you mean {folder}?" in wrong
+    assert "has finished" in empty
+    assert "cannot read" in spoiled

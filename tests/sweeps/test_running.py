@@ -1,0 +1,199 @@
+import os
+import re
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import pytest
+
+from k3lab.checkpoints import checkpoints_in
+from k3lab.runs.folder import RunFolder
+from k3lab.runs.metrics import read_metrics
+from k3lab.sweeps.processes import PRELOADED
+from tests.conftest import ROOT
+from tests.sweeps.helpers import ARMS, BUILT_IN, outcomes, sweep, witnessed
+
+WITNESS = "callbacks.witness=tests.sweeps.helpers.Witness"
+
+
+def plug(arm, name, **init_args):
+    settings = ", ".join(f"{key}: {value}" for key, value in init_args.items())
+    return f"sweep.arms.{arm}.callbacks.{name}={{class_path: tests.sweeps.helpers.{name}, init_args: {{{settings}}}}}"
+
+
+def statuses(folder):
+    return {name: outcome.status for name, outcome in outcomes(folder).items()}
+
+
+@pytest.fixture(scope="module")
+def reference(recipe, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("reference") / "sweep"
+    assert sweep(recipe, folder, ARMS, WITNESS, "sweep.seeds=2") == 0
+    return folder
+
+
+def test_each_trial_has_its_own_process_and_folder_and_arms_see_the_same_batches(reference):
+    seen = {name: witnessed(reference, name) for name in outcomes(reference)}
+    assert len({os.getpid(), *(one["pid"] for one in seen.values())}) == 5
+    assert seen["plain/seed-0"]["batches"] == seen["full/seed-0"]["batches"] != seen["full/seed-1"]["batches"]
+    assert seen["plain/seed-1"]["batches"] == seen["full/seed-1"]["batches"]
+    assert len({outcome.value("val/loss") for outcome in outcomes(reference).values()}) == 4
+    assert "Conclusion" in (reference / "report.html").read_text()
+
+
+def test_a_finished_sweep_trains_nothing_again_and_refuses_other_settings(recipe, reference, capsys):
+    logs = {log: log.read_bytes() for log in reference.rglob("*.log")}
+    assert sweep(recipe, reference, ARMS, WITNESS, "sweep.seeds=2", "optim.lr=0.1") == 2
+    assert "optim.lr: was 0.003, now 0.1" in capsys.readouterr().err
+    assert sweep(recipe, reference, ARMS, WITNESS, "sweep.seeds=2", "trainer.max_steps=7") == 2
+    assert sweep(recipe, reference, ARMS, WITNESS, "sweep.seeds=2", "sweep.metric=val/los") == 2
+    assert "The nearest are val/loss" in capsys.readouterr().err
+    assert sweep(recipe, reference, ARMS, "sweep.seeds=2") == 0
+    assert {log: log.read_bytes() for log in reference.rglob("*.log")} == logs
+
+
+def test_an_interrupted_sweep_continues_to_the_same_results(recipe, reference, folder, capsys):
+    stop = plug("plain", "StopTheSweepOnce", marker=folder.parent / "stopped", pid=os.getpid())
+    words = [ARMS, stop, "sweep.seeds=1", "sweep.trials_per_device=1"]
+    assert sweep(recipe, folder, *words) == 128 + signal.SIGINT
+    assert "The same command continues the sweep" in capsys.readouterr().err
+    assert set(statuses(folder).values()) == {"waiting"}
+    assert [file.name for file in checkpoints_in(folder / "trials/plain/seed-0")] == ["step-000000002.ckpt"]
+
+    assert sweep(recipe, folder, *words) == 0
+    for name, outcome in outcomes(folder).items():
+        for metric in ("val/loss", "spent/tokens", "spent/flops"):
+            assert outcome.value(metric) == pytest.approx(outcomes(reference)[name].value(metric), rel=1e-6)
+
+
+def test_a_diverged_trial_is_recorded_a_crashed_one_is_tried_again_and_the_rest_go_on(recipe, folder, capsys):
+    words = [plug("nan", "Poison"), plug("flaky", "FailOnce", marker=folder.parent / "failed"), "sweep.seeds=1"]
+    words += ["sweep.arms.sound={}", "sweep.baseline=sound"]
+    assert sweep(recipe, folder, *words) == 1
+    assert statuses(folder) == {"nan/seed-0": "diverged", "flaky/seed-0": "failed", "sound/seed-0": "finished"}
+    assert "RuntimeError: a slip" in (folder / "report.md").read_text()
+
+    log = (folder / "trials/nan/seed-0.log").read_bytes()
+    assert sweep(recipe, folder, *words) == 0
+    assert statuses(folder)["flaky/seed-0"] == "finished"
+    assert (folder / "trials/nan/seed-0.log").read_bytes() == log
+    assert "nan diverged in 1 of 1 trials" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_a_given_tokenizer_larger_than_the_vocabulary_is_no_divergence(recipe, reference, folder):
+    (tokenizer,) = (reference / "data").glob("tokenizer-*.json")
+    words = [
+        "sweep.arms.plain.model.attn_res_num_blocks=null",
+        "sweep.seeds=1",
+        f"data.tokenizer={tokenizer}",
+        "model.vocab_size=16",
+    ]
+    assert sweep(recipe, folder, *words) == 0
+    assert outcomes(folder)["plain/seed-0"].trial.parameters == outcomes(reference)["plain/seed-0"].trial.parameters
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in BUILT_IN if not name.endswith("-gpu")])
+def test_a_built_in_sweep_runs_and_shows_what_it_promises(name, folder):
+    shorter = {
+        "ablations/schedule": ["sweep.tune.optim.lr=5e-3", "sweep.tune.data.batch_size=2"],
+        "ablations/vision-encoder": ["sweep.arms.pretrained=null", "sweep.tune=null"],  # it would download
+        "ablations/kda-ratio": ["callbacks.recall.init_args.num_samples=1"],
+        "ablations/kda-decay": ["callbacks.recall.init_args.num_samples=1"],
+    }
+    words = ["sweep.seeds=1", "trainer.max_steps=2", "trainer.limit_val_batches=1", *shorter.get(name, [])]
+    assert sweep(name, folder, *words) == 0
+    assert set(statuses(folder).values()) == {"finished"}
+    assert not re.search("No trial (logged|wrote)", (folder / "report.md").read_text())
+
+
+def test_too_many_passes_are_refused_before_any_trial(recipe, folder, capsys):
+    assert sweep(recipe, folder, ARMS, "sweep.max_passes=4", "trainer.max_steps=1000") == 2
+    assert "passes over the source short" in capsys.readouterr().err
+    assert not (folder / "trials").exists()
+
+
+def test_a_folder_of_other_files_is_left_alone(recipe, folder, capsys):
+    (folder / "data").mkdir(parents=True)
+    assert sweep(recipe, folder, ARMS) == 2
+    assert "is not a sweep, yet it holds data" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_each_arm_is_compared_at_its_own_best_choice(recipe, folder):
+    arms = "sweep.arms={cosine: {}, wsd: {optim.schedule: wsd}}"
+    assert sweep(recipe, folder, arms, "sweep.tune.optim.lr=[1e-6, 2e-2, 100]", "sweep.seeds=1") == 0
+    found = statuses(folder)
+    assert [name for name in found if name.endswith("seed-0")] == ["cosine/lr-2e-2/seed-0", "wsd/lr-2e-2/seed-0"]
+    assert found["wsd/lr-100/seed-1000000"] == "diverged"
+    assert "widen sweep.tune" not in (folder / "report.md").read_text()
+
+    assert sweep(recipe, folder, arms, "sweep.tune.optim.lr=[1e-6, 2e-2]", "sweep.seeds=1") == 0
+    assert "is the highest that was tried; widen sweep.tune" in (folder / "report.md").read_text()
+
+
+@pytest.mark.slow
+def test_a_trial_that_ran_out_of_memory_beside_another_runs_again_alone(recipe, folder):
+    greedy = plug("full", "FailOnce", marker=folder.parent / "failed", message="CUDA out of memory")
+    assert sweep(recipe, folder, ARMS, greedy, "sweep.seeds=1", "sweep.trials_per_device=2") == 0
+    assert [outcome.sharing for outcome in outcomes(folder).values()] == [2, 1]
+
+
+@pytest.mark.slow
+def test_two_trials_of_two_ranks_run_at_once_without_meeting(recipe, folder, monkeypatch):
+    monkeypatch.setenv("MASTER_PORT", "29500")  # as a cluster's environment might have left it
+    words = [ARMS, WITNESS, "sweep.seeds=1", "trainer.devices=2", "sweep.trials_per_device=2"]
+    assert sweep(recipe, folder, *words) == 0
+    for name, outcome in outcomes(folder).items():
+        assert witnessed(folder, name)["ranks"] == 2
+        assert [row["step"] for row in outcome.rows] == [1, 2, 3, 4, 5, 6]
+        assert outcome.trial.tokens / 2 < outcome.value("spent/tokens") <= outcome.trial.tokens
+
+
+@pytest.mark.slow
+def test_submitit_s_local_executor_gives_the_same_results(recipe, reference, folder):
+    assert sweep(recipe, folder, ARMS, "sweep.seeds=1", "sweep.slurm={cluster: local, timeout_min: 10}") == 0
+    assert len(list((folder / "slurm").glob("*result.pkl"))) == 2
+    for name, outcome in outcomes(folder).items():
+        assert outcome.value("val/loss") == pytest.approx(outcomes(reference)[name].value("val/loss"), rel=1e-6)
+
+
+@pytest.mark.slow
+def test_a_preempted_job_saves_and_asks_to_be_queued_again(recipe, tmp_path):
+    from k3lab.sweeps.slurm import Fit
+
+    run = RunFolder(tmp_path / "run")
+    (tmp_path / "long.yaml").write_text(
+        f"extends: {recipe}\nrun.dir: {run.path}\ntrainer: {{max_steps: 100000, val_check_interval: null}}"
+    )
+    job = Fit(tmp_path / "long.yaml", tmp_path / "log")
+    thread = threading.Thread(target=job)
+    thread.start()
+    while thread.is_alive() and not read_metrics(run.metrics):
+        time.sleep(0.1)
+    again = job.checkpoint()
+    thread.join()
+    assert checkpoints_in(run.path)
+    assert again.function.recipe == job.recipe
+
+
+@pytest.mark.slow
+def test_what_the_fork_server_imports_leaves_cuda_alone():
+    probe = f"""
+import os, torch
+def refuse(*args): os._exit(3)
+torch.cuda._lazy_init = torch._C._cuda_init = torch._C._cuda_getDeviceCount = refuse
+torch.cuda._device_count_nvml = lambda: 1
+import {", ".join(PRELOADED)}
+"""
+    environment = os.environ | {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+    assert subprocess.run([sys.executable, "-c", probe], cwd=ROOT, env=environment).returncode == 0
+
+
+@pytest.mark.parametrize(("slurm", "message"), [("{cluster: local, partitoin: a}", "partitoin"), ("{cluster: x}", "x")])
+def test_what_submitit_refuses_is_a_mistake_in_the_recipe(recipe, folder, capsys, slurm, message):
+    assert sweep(recipe, folder, ARMS, f"sweep.slurm={slurm}") == 2
+    assert message in capsys.readouterr().err.partition("sweep.slurm: ")[2]
