@@ -45,7 +45,7 @@ def _prepare_tiling(q: Tensor, with_mixers: bool) -> dict[str, int]:
 def _scan_tiling(q: Tensor, summarise: bool = False) -> dict[str, int]:
     _, heads, width = q.shape
     block = min(width, 64)
-    stages = 3 if width < 128 or card(q.device).shared_memory > 160 * 1024 else 2
+    stages = 3 if card(q.device).shared_memory > 1700 * width else 2  # Bytes per channel that three stages take.
     return {"heads": heads, "WIDTH": width, "BLOCK": block, "STAGES": stages, "SUMMARISE": summarise, "num_warps": 4}
 
 
@@ -53,8 +53,9 @@ def _gradients_tiling(q: Tensor) -> dict[str, int]:
     _, heads, width = q.shape
     # Narrower heads do better to leave room for a second program.
     resident = width == 128 and card(q.device).shared_memory > 160 * 1024
-    warps = 8 if width == 128 else 4
-    return {"heads": heads, "WIDTH": width, "BLOCK": 32, "STAGES": 3, "RESIDENT": resident, "num_warps": warps}
+    tiles = {"WIDTH": width, "BLOCK": 32, "STAGES": 3, "RESIDENT": resident}
+    # Without `maxnreg`, ptxas gives up on sm_80 and settles for 32 registers.
+    return {"heads": heads, **tiles, "num_warps": 8 if width == 128 else 4, "maxnreg": 255}
 
 
 def _programs_per_segment(tiling: dict[str, int]) -> int:

@@ -2,7 +2,7 @@
 
 In the notation of `prepare` and `scan`, a loop over blocks of value channels sums
 
-    dQ = dO Sᵀ      dK = -dV Sᵀ      dE = U dSᵀ      dd = Σ S ⊙ dS      dP = dO Uᵀ      d(k·k scores) = -dV Uᵀ
+    dQ = dO Sᵀ      dK = dV Sᵀ      dE = U dSᵀ      dd = Σ S ⊙ dS      dP = dO Uᵀ      dA = -dV Uᵀ
 
 and the rest takes these back through the decay factors of `tiles`, the normalisation and the gates. Tensors with a
 channel axis are held as [channel, token], so that they stay in registers while the 64 × 64 matrices that multiply them
@@ -12,6 +12,7 @@ wait in shared memory. q and k stay unnormalised throughout: their scales go int
 import triton
 import triton.language as tl
 
+from k3lab.ops.kda.packed import after, fma, mul, wide_fma
 from k3lab.ops.kda.tiles import (
     ACROSS_HALVES,
     ACROSS_TILES,
@@ -35,49 +36,10 @@ from k3lab.ops.sigmoid import LOG2_E, sigmoid
 
 
 @triton.jit
-def _fma(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
-    """a * b + c in b's dtype. Left to itself, the compiler gives each bfloat16 a whole register, and spills."""
-    if b.dtype == tl.bfloat16:
-        operands = [a.to(b.dtype), b, c]
-        result = tl.inline_asm_elementwise("fma.rn.bf16x2 $0, $1, $2, $3;", "=r,r,r,r", operands, b.dtype, True, 2)
-    else:
-        result = a * b + c
-    return result
-
-
-@triton.jit
-def _mul(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return _fma(a, b, tl.zeros_like(b))
-
-
-@triton.jit
-def _wide_fma(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
-    """a * b + c in float32, with b unpacked only here."""
-    if b.dtype == tl.bfloat16:
-        result = tl.inline_asm_elementwise(
-            """{ .reg .b32 low, high; shl.b32 low, $4, 16; and.b32 high, $4, 0xFFFF0000;
-            fma.rn.f32 $0, $2, low, $5; fma.rn.f32 $1, $3, high, $6; }""",
-            "=&r,=&r,r,r,r,r,r",
-            [a, b, c],
-            tl.float32,
-            True,
-            2,
-        )
-    else:
-        result = a * b + c
-    return result
-
-
-@triton.jit
-def _after(x: tl.tensor, a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    """`x`, made to depend on `a` and `b`. ptxas puts off sums that no product waits for, and spills their terms."""
-    return _fma(tl.zeros_like(x), a, _fma(tl.zeros_like(x), b, x))
-
-
-@triton.jit
 def _load_columns(
     first: tl.tensor, stride: int, length: tl.tensor, WIDTH: tl.constexpr, AGAIN: tl.constexpr = False
 ) -> tl.tensor:
+    """A chunk of one head as [channel, token]. AGAIN keeps a second load from being merged with the first."""
     token = tl.arange(0, CHUNK)[None, :]
     within = token * stride + tl.arange(0, WIDTH)[:, None]
     return tl.load(first + within, token < length, 0.0, eviction_policy="evict_first" if AGAIN else "")
@@ -94,8 +56,8 @@ def _load_stretches(stretches: tl.tensor, kind: tl.constexpr, dtype: tl.constexp
 def _across(gradient: tl.tensor, x: tl.tensor, inverse_square_norm: tl.tensor) -> tl.tensor:
     """Normalising `x` removes the part of its gradient that lies along it."""
     # A product with ones sums over channels faster than warps can exchange their parts.
-    along = tl.dot(tl.full([x.shape[0], x.shape[0]], 1, x.dtype), _mul(gradient, x))
-    return _fma(along * -inverse_square_norm[None, :], x, gradient)
+    along = tl.dot(tl.full([x.shape[0], x.shape[0]], 1, x.dtype), mul(gradient, x))
+    return fma(along * -inverse_square_norm[None, :], x, gradient)
 
 
 @triton.jit(do_not_specialize=["heads"])
@@ -192,49 +154,48 @@ def gradients_kernel(
     k_columns = tl.where(j >= document_start[:, None], k_scale[None, :], 0.0)
     d_qk = (d_qk * only(j <= i, k_columns) * q_scale[:, None]).to(dtype)
     d_kk = (d_kk * only(j < i, k_columns) * -k_scale[:, None]).to(dtype)
-    d_qk_levels = [_mul(at_level(level), d_qk) for level in (0, 1, 2)]
-    d_kk_levels = [_mul(at_level(level), d_kk) for level in (0, 1, 2)]
+    d_qk_levels = [mul(at_level(level), d_qk) for level in (0, 1, 2)]
+    d_kk_levels = [mul(at_level(level), d_kk) for level in (0, 1, 2)]
 
     stretch, d_stretch = resident[TO_END] if RESIDENT else _load_stretches(stretches, TO_END, dtype)
     writing = tl.load(scales + K_WRITING * CHUNK + token)[None, :]
-    d_k_to_end = _mul(tl.exp2(tl.dot(g, stretch)) * writing, d_k_to_end)
-    d_g = tl.dot(_mul(d_k_to_end, keys), d_stretch, tl.broadcast_to(d_total_decay[:, None], WIDTH, CHUNK))
+    d_k_to_end = mul(tl.exp2(tl.dot(g, stretch)) * writing, d_k_to_end)
+    d_g = tl.dot(mul(d_k_to_end, keys), d_stretch, tl.broadcast_to(d_total_decay[:, None], WIDTH, CHUNK))
     stretch, d_stretch = resident[FROM_START] if RESIDENT else _load_stretches(stretches, FROM_START, dtype)
     factor = tl.exp2(tl.dot(g, stretch))
-    d_q = _mul(factor * tl.load(scales + Q_READING * CHUNK + token)[None, :], d_q)
+    d_q = mul(factor * tl.load(scales + Q_READING * CHUNK + token)[None, :], d_q)
     factor *= tl.load(scales + K_READING * CHUNK + token)[None, :]
-    d_g = tl.dot(_fma(d_q, queries, _mul(_mul(factor, d_k), keys)), d_stretch, d_g)
-    d_k = _fma(factor, d_k, d_k_to_end)
+    d_g = tl.dot(fma(d_q, queries, mul(mul(factor, d_k), keys)), d_stretch, d_g)
+    d_k = fma(factor, d_k, d_k_to_end)
 
     for level in tl.static_range(ACROSS_TILES, ACROSS_HALVES + 1):
         stretch, d_stretch = resident[level] if RESIDENT else _load_stretches(stretches, level, dtype)
         factor = tl.exp2(tl.dot(g, stretch)).to(dtype)
         d_qk, d_kk = d_qk_levels[level], d_kk_levels[level]
-        scaled_queries, scaled_keys = _mul(queries, factor), _mul(keys, factor)
+        scaled_queries, scaled_keys = mul(queries, factor), mul(keys, factor)
         d_scaled = tl.dot(scaled_keys, tl.trans(d_kk), tl.dot(scaled_keys, d_kk, tl.dot(scaled_queries, d_qk)))
-        d_k, d_exponent = _fma(d_scaled, factor, d_k), _mul(d_scaled, scaled_keys)
+        d_k, d_exponent = fma(d_scaled, factor, d_k), mul(d_scaled, scaled_keys)
         d_scaled = tl.dot(scaled_keys, tl.trans(d_qk))
-        d_q, d_exponent = _fma(d_scaled, factor, d_q), _fma(d_scaled, scaled_queries, d_exponent)
-        d_g = tl.dot(_after(d_exponent, d_q, d_k), d_stretch, d_g)
+        d_q, d_exponent = fma(d_scaled, factor, d_q), fma(d_scaled, scaled_queries, d_exponent)
+        d_g = tl.dot(after(d_exponent, d_q, d_k), d_stretch, d_g)
 
     # A pair on one side of its pivot adds to g's gradient at one end what it takes away at the other. For that to
     # cancel, both ends use the same rounded factors, and the exponent's gradient keeps twice the usual digits.
     d_qk, d_kk = d_qk_levels[WITHIN_TILE], d_kk_levels[WITHIN_TILE]
     exponent = tl.dot(g, tl.trans(within_tile))
     row_factor, column_factor = tl.exp2(exponent).to(dtype), tl.exp2(-exponent).to(dtype)
-    scaled_queries, scaled_keys, columns = _mul(queries, row_factor), _mul(keys, row_factor), _mul(keys, column_factor)
+    scaled_queries, scaled_keys, columns = mul(queries, row_factor), mul(keys, row_factor), mul(keys, column_factor)
     d_scaled = tl.dot(scaled_keys, d_kk, tl.dot(scaled_queries, d_qk))
-    d_k, d_exponent = _fma(d_scaled, column_factor, d_k), _wide_fma(-d_scaled, columns, tl.zeros_like(d_scaled))
+    d_k, d_exponent = fma(d_scaled, column_factor, d_k), wide_fma(-d_scaled, columns, tl.zeros_like(d_scaled))
     d_scaled = tl.dot(columns, tl.trans(d_qk))
-    d_q, d_exponent = _fma(d_scaled, row_factor, d_q), _wide_fma(d_scaled, scaled_queries, d_exponent)
+    d_q, d_exponent = fma(d_scaled, row_factor, d_q), wide_fma(d_scaled, scaled_queries, d_exponent)
     d_scaled = tl.dot(columns, tl.trans(d_kk))
-    d_k, d_exponent = _fma(d_scaled, row_factor, d_k), _wide_fma(d_scaled, scaled_keys, d_exponent)
+    d_k, d_exponent = fma(d_scaled, row_factor, d_k), wide_fma(d_scaled, scaled_keys, d_exponent)
     leading = (d_exponent.to(tl.uint32, bitcast=True) & 0xFFFF0000).to(tl.float32, bitcast=True)
     if not RESIDENT:
         d_within_tile = within_tile.to(dtype)
-    d_g = tl.dot(
-        (d_exponent - leading).to(dtype), d_within_tile, tl.dot(_after(leading.to(dtype), d_q, d_k), d_within_tile, d_g)
-    )
+    d_g = tl.dot(after(leading.to(dtype), d_q, d_k), d_within_tile, d_g)
+    d_g = tl.dot((d_exponent - leading).to(dtype), d_within_tile, d_g)
 
     # Loading these again is cheaper than holding them in registers.
     queries = _load_columns(q, q_stride, length, WIDTH, AGAIN=True)
@@ -248,7 +209,7 @@ def gradients_kernel(
     tl.store(d_keys + first_row + in_chunk, d_k, valid)
     z = logits.to(tl.float32) + bias
     gate = sigmoid(rate * z)
-    d_z = _mul(d_g, only(valid, (gate - gate * gate) * (lower_bound * rate)).to(dtype))
+    d_z = mul(d_g, only(valid, (gate - gate * gate) * (lower_bound * rate)).to(dtype))
     tl.store(d_decay_logits + first_row + in_chunk, d_z, valid)
     # No scan has written the states of an empty chunk.
     tl.store(d_parameters + program * (2 * WIDTH) + channel, only(length > 0, tl.sum(d_z * z, 1)))

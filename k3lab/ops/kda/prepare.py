@@ -4,8 +4,8 @@ With q and k normalised and G the running sum of g within the chunk, it writes
 
     decayed   q e^G, -k e^G and k e^(G_last - G), zero for tokens of another document than the state's
     carried   e^G_last, what remains of the incoming state: zero if a document starts in the chunk
-    mixers    P, the decayed q·k scores, and T = (I + β K)⁻¹ β, with K the decayed k·k scores below the diagonal
-    scales    the factors that normalise q and k
+    mixers    P, the decayed q·k scores, and T = (I + β A)⁻¹ β, with A the decayed k·k scores below the diagonal
+    scales    the factors that normalise q and k, whole and with those zeros and signs
 
 The backward pass keeps `mixers` and runs this kernel again for the rest; only it needs `scales`.
 """
