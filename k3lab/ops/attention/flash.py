@@ -20,7 +20,7 @@ class Tile(NamedTuple):
     step: int
     warps: int
     stages: int
-    tma: int = 1
+    tma: bool = True
 
 
 class Tiling(NamedTuple):
