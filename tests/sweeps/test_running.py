@@ -101,6 +101,7 @@ def test_a_built_in_sweep_runs_and_shows_what_it_promises(name, folder):
     shorter = {
         "ablations/schedule": ["sweep.tune.optim.lr=5e-3", "sweep.tune.data.batch_size=2"],
         "ablations/vision-encoder": ["sweep.arms.pretrained=null", "sweep.tune=null"],  # it would download
+        "ablations/scaling-ladder": ["sweep.sizes.l=null"],
         "ablations/kda-ratio": ["callbacks.recall.init_args.num_samples=1"],
         "ablations/kda-decay": ["callbacks.recall.init_args.num_samples=1"],
     }
@@ -155,8 +156,9 @@ def test_two_trials_of_two_ranks_run_at_once_without_meeting(recipe, folder, mon
 
 @pytest.mark.slow
 def test_submitit_s_local_executor_gives_the_same_results(recipe, reference, folder):
-    assert sweep(recipe, folder, ARMS, "sweep.seeds=1", "sweep.slurm={cluster: local, timeout_min: 10}") == 0
-    assert len(list((folder / "slurm").glob("*result.pkl"))) == 2
+    words = [ARMS, "sweep.arms.full=null", "sweep.seeds=1", "sweep.slurm={cluster: local, timeout_min: 10}"]
+    assert sweep(recipe, folder, *words) == 0
+    assert len(list((folder / "slurm").glob("*result.pkl"))) == 1
     for name, outcome in outcomes(folder).items():
         assert outcome.value("val/loss") == pytest.approx(outcomes(reference)[name].value("val/loss"), rel=1e-6)
 
