@@ -46,7 +46,8 @@ def check() -> tuple[bool, list[str]]:
     pytest = [sys.executable, "-m", "pytest", "-q", "--tb=short", "tests/ops", "tests/modules/test_cuda_graphs.py"]
     # The tests that only a GPU runs include those on huge tensors, which cannot share the card.
     runs = [["-m", "not gpu and not slow", "--numprocesses", "12"], ["-m", "gpu"]]
-    passed = not any([subprocess.run([*pytest, *arguments], check=False).returncode for arguments in runs])
+    statuses = [subprocess.run([*pytest, *arguments], check=False).returncode for arguments in runs]
+    passed = not any(statuses)
     notes = [f"The kernels' tests {'pass' if passed else 'FAIL'}."]
     for name, cases in (("KDA", kda.errors()), ("AttnRes", {"shuffling sublayers": attn_res.errors()})):
         ratios = {f"{of}, {case}": ours / peer for case, row in cases.items() for of, (ours, peer) in row.items()}
