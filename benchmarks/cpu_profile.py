@@ -46,7 +46,10 @@ class Clock:
 
 def main() -> None:
     recipe = k3lab.load_recipe("pretrain/quickstart")
-    data = PackedDataModule(recipe.data, vocab_size=recipe.model.vocab_size, image_processor=ImageProcessor())
+    torch.set_num_threads(recipe.run.threads)
+    data = PackedDataModule(
+        replace(recipe.data, num_workers=0), vocab_size=recipe.model.vocab_size, image_processor=ImageProcessor()
+    )
     model = K3(replace(recipe.model, media_placeholder_token_id=data.tokenizer.media_pad_id))
     optimizer, batches, clock = build_optimizer(model, recipe.optim), iter(data.train_dataloader()), Clock()
     for module in (model.vision, *model.backbone.sublayers):
@@ -64,7 +67,7 @@ def main() -> None:
         optimizer.zero_grad()
     clock.switch("loading")
 
-    print(f"| Part | ms a step, {torch.get_num_threads()} threads |\n|---|---|")
+    print("| Part | ms a step |\n|---|---|")
     for part, seconds in [*clock.seconds.most_common(), ("all", clock.seconds.total())]:
         print(f"| {part} | {1e3 * seconds / STEPS:.1f} |")
 

@@ -24,6 +24,7 @@ class RunConfig:
     kernels: Kernels = "auto"
     activation_checkpointing: bool = False
     cuda_graphs: bool = False
+    threads: int | None = None  # Of PyTorch's operations on a CPU. None leaves its default, one for each core.
     checkpoint_every: int | None = None  # Optimizer steps. None saves after each validation.
     checkpoint_minutes: float | None = 15.0  # Also save whenever the last checkpoint is this old.
     keep_checkpoints: int | None = 3  # None keeps them all.
@@ -31,7 +32,7 @@ class RunConfig:
     def __post_init__(self) -> None:
         if not 0 <= self.seed < 2**32:
             raise UserError(f"seed must be from 0 to {2**32 - 1}, not {self.seed}")
-        for name in ("checkpoint_every", "checkpoint_minutes", "keep_checkpoints"):
+        for name in ("threads", "checkpoint_every", "checkpoint_minutes", "keep_checkpoints"):
             if (value := getattr(self, name)) is not None and value <= 0:
                 raise UserError(f"{name} must be positive or null, not {value}")
         if self.init_from and self.init_from.resolve().is_relative_to(self.dir.resolve()):

@@ -23,7 +23,7 @@ from k3lab.runs.summary import read_summary
 MAY_CHANGE = (
     *("description", "callbacks", "loggers", "data.num_workers", "data.max_bad_share"),
     *("run.dir", "run.checkpoint_every", "run.checkpoint_minutes", "run.keep_checkpoints"),
-    *("run.activation_checkpointing", "run.cuda_graphs"),
+    *("run.activation_checkpointing", "run.cuda_graphs", "run.threads"),
     *("trainer.accelerator", "trainer.devices", "trainer.num_nodes", "trainer.strategy", "trainer.max_time"),
     *("trainer.log_every_n_steps", "trainer.enable_progress_bar", "trainer.enable_model_summary", "trainer.profiler"),
 )

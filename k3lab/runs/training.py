@@ -52,6 +52,8 @@ def fit(draft: Draft, *, restart: bool = False) -> None:
 
 def _train(plan: Plan, cluster: Cluster) -> None:
     recipe, folder = plan.recipe, RunFolder(plan.recipe.run.dir)
+    if recipe.run.threads:
+        torch.set_num_threads(recipe.run.threads)
     model = _build_model(plan)
     kind = VisionLanguageModule if model.vision else TextModule
     run = recipe.run

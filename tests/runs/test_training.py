@@ -38,6 +38,13 @@ def test_checkpoints_hold_only_tensors_and_plain_containers(reference):
     assert checkpoint["global_step"] == 6
 
 
+def test_the_recipe_sets_the_cpu_threads(recipe, folder, request, capsys):
+    before = torch.get_num_threads()
+    request.addfinalizer(lambda: torch.set_num_threads(before))
+    assert fit(recipe, folder, f"run.threads={before + 1}", "trainer.max_steps=1") == 0
+    assert f"threads: {before + 1}" in capsys.readouterr().out
+
+
 def test_every_count_means_optimizer_steps(recipe, folder):
     counts = ["trainer.max_steps=7", "trainer.val_check_interval=3", "trainer.log_every_n_steps=2"]
     saving = ["run.checkpoint_every=2", "run.keep_checkpoints=3"]
