@@ -53,8 +53,14 @@ class Batch:
     source: str | None = None
     position: str | None = None
 
-    def to(self, device: torch.device | str, non_blocking: bool = False) -> Self:
-        """Offsets and grids stay on the host, so that planning work from them never waits for the device."""
+    def to(self, device: torch.device | str, non_blocking: bool | None = None) -> Self:
+        """Offsets and grids stay on the host, so that planning work from them never waits for the device.
+
+        A copy to a GPU does not block by default. Lightning asks for that only of bare tensors, and a blocking copy
+        would wait for the whole backward pass of the batch before.
+        """
+        if non_blocking is None:
+            non_blocking = torch.device(device).type == "cuda"
         return self._map(lambda tensor: tensor.to(device, non_blocking=non_blocking))
 
     def pin_memory(self) -> Self:

@@ -141,7 +141,9 @@ class TextModule(LightningModule):
         for name, value in metrics.items():
             # Lightning warns of epoch figures that it may not synchronise; the maximum of equal values is that value.
             reduce = {} if self.training else {"sync_dist": True, "reduce_fx": "max"}
-            self.log(name, float(value), prog_bar=prog_bar, batch_size=1, **reduce)  # type: ignore[arg-type]
+            # A bare number would be copied to the GPU, which waits for all its work. Only a reduction needs it there.
+            figure = torch.tensor(float(value), device=self.device if reduce else "cpu")
+            self.log(name, figure, prog_bar=prog_bar, batch_size=1, **reduce)  # type: ignore[arg-type]
 
     def _check(self, batch: Batch) -> None:
         if not isinstance(self.trainer.datamodule, PackedDataModule):  # type: ignore[attr-defined]

@@ -5,6 +5,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from lightning.pytorch.utilities import move_data_to_device
 
 from k3lab.datamodules import DataError
 from k3lab.datamodules.collate import collate
@@ -87,6 +88,15 @@ def test_patches_travel_as_bytes_and_are_read_as_floats(tmp_path):
     assert moved.input_ids.is_meta and moved.pixel_values.is_meta and moved.pixel_values.dtype == torch.float32
     assert moved.document_offsets.is_cpu and moved.grid_thws.is_cpu
     assert (batch.pixel_values.min(), batch.pixel_values.max()) == (-1, 1)
+
+
+@pytest.mark.parametrize(("device", "waits"), [("cuda", False), ("cpu", True), ("mps", True)])
+def test_lightning_sends_a_batch_to_a_gpu_without_waiting_for_it(tmp_path, monkeypatch, device, waits):
+    (batch,) = take(datamodule(write(tmp_path, [4])), 1)
+    blocking = []
+    monkeypatch.setattr(torch.Tensor, "to", lambda tensor, _, non_blocking: blocking.append(not non_blocking))
+    move_data_to_device(batch, torch.device(device))
+    assert blocking == [waits] * 4
 
 
 @pytest.mark.gpu
