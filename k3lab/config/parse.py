@@ -157,6 +157,9 @@ def _parse_mapping(hints: tuple[Any, ...], value: dict[str, Any], key: str) -> d
 def _parse_dataclass(schema: Any, value: dict[str, Any], key: str) -> Any:
     hints = field_hints(schema)
     for name in value:
+        if str(name).partition(".")[0] in hints and name not in hints:
+            whole = join(key, name)
+            raise RecipeError(whole, f"{whole}: a dotted key goes at the top level of a file, written in full")
         if name not in hints:
             raise UnknownKeyError(join(key, name), hints)
     fields = {name: parse(hints[name], item, join(key, name)) for name, item in value.items()}

@@ -7,9 +7,10 @@ run:
   threads: 1
 
 data:
-  train.icons.weight: 9
   seq_len: 128
   batch_size: 6
+
+data.train.icons.weight: 9
 
 optim:
   lr: 5.0e-3

@@ -72,6 +72,7 @@ DOUBLING = "extends: pretrain/quickstart\nk0: ha\n" + "".join(
         ("extends: pretrain/quickstart\nrun: {seed: '${run.sead}'}", "run.seed: .*run.sead"),
         ("extends: pretrain/quickstart\nrun: {dir: '${run.dir}'}", "run.dir: "),
         ("extends: pretrain/quickstart\nrun: {dir: 'a${'}", "run.dir: "),
+        ("extends: pretrain/quickstart\ndata: {train.icons.weight: 2}", "data.train.icons.weight: .* top level"),
         ("extends: pretrain/quickstart\nmodel: 5", "model must be a mapping"),
         ("extends: pretrain/quickstart\nModel: {}", r"Did you mean model\?"),
         ("extends: pretrain/quickstart\noptim: {lr: 0,001}", "optim.001"),
