@@ -110,7 +110,7 @@ def test_joined_tars_are_read_to_the_end(shard):
     assert contents(shard) == expected * 2
 
 
-@pytest.mark.parametrize("data", [b"", b"caption,image\n" * 100, gzip.compress(b'{"text": "a"}\n' * 100)])
+@pytest.mark.parametrize("data", [b"", b"caption,image\n" * 100, gzip.compress(b'{"text": "a"}\n' * 100, mtime=0)])
 def test_a_file_that_is_no_tar_is_refused(tmp_path, data):
     (tmp_path / "a.tar").write_bytes(data)
     with pytest.raises(DataError, match=r"data.train: .*a.tar is not a tar shard"):

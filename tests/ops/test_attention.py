@@ -127,7 +127,7 @@ def test_projections_and_the_gated_output_are_recomputed_not_kept():
             q, kv = (project_up(latent, layer).unflatten(1, (2, -1)) for layer in (q_proj, kv_proj))
             out, _ = causal_attention(q, kv, latent, documents)
             (out,) = project_jointly(sigmoid_gate(out.flatten(1), gate), o_proj)
-        widths = {x.data_ptr(): x[0].numel() for x in kept if len(x) == 21}
+        widths = {x.data_ptr(): x[0].numel() for x in kept if x.shape[:1] == (21,)}
         leaves = [latent, q_proj.weight, kv_proj.weight, o_proj.weight]
         return torch.autograd.grad(out.square().sum(), leaves), sorted(widths.values())
 

@@ -93,7 +93,9 @@ def test_long_documents_split_across_the_card(monkeypatch, width, with_states):
 @both_paths
 @pytest.mark.parametrize("decay_offset", [6.0, -14.0], ids=["strongest", "weakest"])
 def test_extreme_decay(path, decay_offset):
-    inputs = random_inputs(150, decay_offset=decay_offset) | random_state(1)
+    inputs = random_inputs(150) | random_state(1)
+    # The same in all channels. In the sigmoid's tails, a random bias lets one channel's gradient drown the others.
+    inputs["dt_bias"].fill_(decay_offset)
     tolerance = max(TOLERANCE, 2e-4)  # In float32, 1 - sigmoid keeps few digits near saturation.
     assert_matches_recurrence(path, [150], inputs, tolerance, lower_bound=MIN_LOWER_BOUND, return_final_state=True)
 

@@ -19,7 +19,7 @@ LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
     ("name", "content"),
     [
         ("a.jsonl", LINES),
-        ("a.JSONL.GZ", gzip.compress(LINES.encode())),
+        ("a.JSONL.GZ", gzip.compress(LINES.encode(), mtime=0)),
         ("a.jsonl.bz2", bz2.compress(LINES.encode())),
         ("a.jsonl.xz", lzma.compress(LINES.encode())),
         ("a.jsonl.gz", LINES),
@@ -143,7 +143,7 @@ def test_a_missing_extra_gives_the_install_command(tmp_path, monkeypatch):
     [
         ("a.jsonl", "", "empty"),
         ("a.csv", "image,caption\n", "only a header"),
-        ("a.jsonl.gz", gzip.compress(LINES.encode() * 50)[:-30], "cut off"),
+        ("a.jsonl.gz", gzip.compress(LINES.encode() * 50, mtime=0)[:-30], "cut off"),
         ("a.json", '{"images": [', "not valid JSON"),
         ("a.json", '{"images": [], "annotations": [{"bbox": []}]}', "without captions"),
         ("a.jsonl", '{"question": "How so?", "answer": "Just so."}', "'question', 'answer'.*--text-column"),
