@@ -85,6 +85,6 @@ def test_six_sizes_within_a_decade_cannot_separate_the_exponents():
 
 @pytest.mark.slow
 def test_the_two_exponents_intervals_cover_the_truth():
-    fits = [fit_surface(*WIDE, surface(*WIDE, noise=0.003, seed=seed), resamples=30) for seed in range(8)]
+    fits = [fit_surface(*WIDE, surface(*WIDE, noise=0.003, seed=seed), resamples=50) for seed in range(20)]
     assert max(fit.alpha.high - fit.alpha.low for fit in fits) < 0.05
-    assert np.mean([[fit.alpha.covers(0.34), fit.beta.covers(0.28)] for fit in fits]) >= 0.8
+    assert np.mean([[fit.alpha.covers(0.34), fit.beta.covers(0.28)] for fit in fits]) >= 0.85
