@@ -1,0 +1,108 @@
+"""Runs an environment's calls so that one which raises, hangs or scores NaN loses its sample and nothing more."""
+
+import logging
+import math
+import threading
+import time
+import traceback
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from dataclasses import dataclass, replace
+from typing import Generic, Literal, TypeVar
+
+from k3lab.datamodules.samples import Message
+from k3lab.errors import UserError
+from k3lab.rl.tasks.base import Context, Environment, Step
+
+log = logging.getLogger(__name__)
+
+REPORTS_PER_KIND = 3
+
+Outcome = TypeVar("Outcome")
+
+
+@dataclass(frozen=True)
+class Lost:
+    kind: Literal["raised", "timeout", "not_finite"]
+    detail: str
+
+
+class Guard:
+    """Each call has a thread of its own, so that slow tools overlap.
+
+    A thread cannot be killed: one that is past its time is abandoned, and does not hold up the exit. Code that may
+    spin for ever belongs in a process, where `RewardFunction` puts it.
+    """
+
+    def __init__(self, timeout: float = 60.0) -> None:
+        if not 0 < timeout < math.inf:
+            raise UserError(f"timeout must be a positive number of seconds, got {timeout}")
+        self.timeout = timeout
+        self.lost: Counter[str] = Counter()
+
+    def reset(self, environment: Environment) -> "Pending[Context]":
+        return Pending(self, lambda: _checked_context(environment.reset()))
+
+    def step(self, environment: Environment, reply: Message) -> "Pending[Step]":
+        return Pending(self, lambda: _checked_step(environment.step(reply)))
+
+    def close(self) -> None:
+        """Report the totals."""
+        if self.lost:
+            kinds = ", ".join(f"{kind}: {count}" for kind, count in self.lost.most_common())
+            log.warning("%d samples were lost to their environment (%s)", self.lost.total(), kinds)
+
+    def _report(self, lost: Lost) -> None:
+        self.lost[lost.kind] += 1
+        if self.lost[lost.kind] <= REPORTS_PER_KIND:
+            last = self.lost[lost.kind] == REPORTS_PER_KIND
+            log.warning("A sample is lost: %s%s", lost.detail, "\nMore of this kind are only counted." * last)
+
+
+class Pending(Generic[Outcome]):
+    """A call that has started."""
+
+    def __init__(self, guard: Guard, call: Callable[[], Outcome | Lost]) -> None:
+        self._guard, self._deadline = guard, time.monotonic() + guard.timeout
+        self._future: Future[Outcome | Lost] = Future()
+        self._outcome: Outcome | Lost | None = None
+        threading.Thread(target=self._run, args=(call,), daemon=True).start()
+
+    def done(self) -> bool:
+        """Whether `result` would return at once."""
+        return self._future.done() or time.monotonic() >= self._deadline
+
+    def result(self) -> Outcome | Lost:
+        if self._outcome is None:
+            if wait([self._future], max(0, self._deadline - time.monotonic())).done:
+                self._outcome = self._future.result()
+            else:
+                self._outcome = Lost("timeout", f"its environment took more than {self._guard.timeout:g} s")
+            if isinstance(self._outcome, Lost):
+                self._guard._report(self._outcome)
+        return self._outcome
+
+    def _run(self, call: Callable[[], Outcome | Lost]) -> None:
+        try:
+            self._future.set_result(call())
+        except TimeoutError as error:
+            self._future.set_result(Lost("timeout", str(error) or "its environment timed out"))
+        except BaseException:  # noqa: BLE001 (whatever a user's code raises, `sys.exit` included, is reported)
+            self._future.set_result(Lost("raised", f"its environment raised\n{traceback.format_exc().rstrip()}"))
+
+
+def _checked_context(context: object) -> Context:
+    if not isinstance(context, Context):
+        raise TypeError(f"reset must return a Context, not {context!r:.100}")
+    return context
+
+
+def _checked_step(step: object) -> Step | Lost:
+    if not isinstance(step, Step):
+        raise TypeError(f"step must return a Step, not {step!r:.100}")
+    if step.reward is None:
+        return step
+    if isinstance(step.reward, str) or not math.isfinite(step.reward):
+        return Lost("not_finite", f"its reward is {step.reward!r:.100}, which is not a finite number")
+    return replace(step, reward=float(step.reward))

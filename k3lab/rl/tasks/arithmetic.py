@@ -1,0 +1,65 @@
+"""General domain: `3[+4][-2][*2]`, applied from left to right."""
+
+from collections.abc import Iterator, Sequence
+from random import Random
+from typing import Any
+
+from k3lab.datamodules.samples import Message
+from k3lab.errors import UserError
+from k3lab.rl.tasks.base import Environment, Problem
+from k3lab.rl.tasks.generated import GeneratedTask, Style, by_style, check_range, exact_answer, trace
+
+
+class Arithmetic(GeneratedTask):
+    """No operation occurs twice in a problem, so the last one written tells a model where it stands.
+
+    Args:
+        steps: The fewest and the most operations in a problem.
+        limit: Every value is a whole number from 0 to `limit` − 1.
+        strides: Operations between two written values, in the short, medium and long style.
+    """
+
+    name = "arithmetic"
+
+    def __init__(
+        self, steps: tuple[int, int] = (3, 8), limit: int = 10, strides: tuple[int, int, int] = (4, 2, 1)
+    ) -> None:
+        if not 10 <= limit <= 100:
+            raise UserError(f"limit must be from 10 to 100, got {limit}")
+        check_range("steps", steps, 2, limit)
+        self.steps, self.limit, self.strides = steps, limit, by_style(strides)
+        self.words = [*dict.fromkeys(operation for value in range(limit) for operation, _ in self._moves(value))]
+
+    def draw(self, random: Random) -> tuple[dict[str, Any], int]:
+        length = random.randint(*self.steps)
+        operations: list[str] = []
+        values = [random.randrange(self.limit)]
+        while len(operations) < length:
+            if moves := [move for move in self._moves(values[-1]) if move[0] not in operations]:
+                operation, value = random.choice(moves)
+                operations.append(operation)
+                values.append(value)
+            else:
+                operations, values = [], [random.randrange(self.limit)]
+        return {"operations": operations, "values": values}, length
+
+    def environment(self, problem: Problem, seed: int = 0) -> Environment:
+        operations, values = problem.data["operations"], problem.data["values"]
+        return exact_answer([f"{values[0]}{''.join(operations)}"], values[-1])
+
+    def solve(self, problem: Problem, style: Style) -> Sequence[Message]:
+        operations, values = problem.data["operations"], problem.data["values"]
+        return [Message("assistant", [str(values[-1])], trace(operations, values, self.strides[style]))]
+
+    def _moves(self, value: int) -> Iterator[tuple[str, int]]:
+        """Each operation that keeps `value` whole and in range, with its result."""
+        for term in range(1, self.limit // 2 + 1):
+            if value + term < self.limit:
+                yield f"[+{term}]", value + term
+            if value >= term:
+                yield f"[-{term}]", value - term
+        for factor in range(2, self.limit // 10 + 2):
+            if value * factor < self.limit:
+                yield f"[*{factor}]", value * factor
+            if value % factor == 0:
+                yield f"[/{factor}]", value // factor

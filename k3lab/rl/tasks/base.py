@@ -1,0 +1,121 @@
+"""What a task is: problems, an environment for each, and demonstrations. All in messages, so any policy can play."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+from k3lab.datamodules.samples import Message, Sample
+from k3lab.errors import UserError
+
+if TYPE_CHECKING:
+    from k3lab.rl.judge import Tournament
+
+Split = Literal["train", "test"]
+
+
+@dataclass(frozen=True)
+class Problem:
+    """`id` is the same in every run, and names no other problem of any task. `data` is never shown to the model."""
+
+    id: str
+    data: Mapping[str, Any]
+    difficulty: int = 0
+
+
+class Context(NamedTuple):
+    """All that the model sees before its next reply."""
+
+    messages: Sequence[Message]
+    tools: Sequence[dict[str, Any]] = ()
+
+
+@dataclass(frozen=True)
+class Step:
+    """An environment's answer to one reply.
+
+    Attributes:
+        observations: Tool results or user messages, with pictures or without, that follow the reply.
+        reward: Ends the episode. 1 or more counts as correct.
+        context: Replaces the whole conversation, as after a summary. The episode goes on from there.
+    """
+
+    observations: Sequence[Message] = ()
+    reward: float | None = None
+    context: Context | None = None
+
+    def __post_init__(self) -> None:
+        if bool(self.observations) + (self.reward is not None) + (self.context is not None) != 1:
+            raise ValueError("a Step has exactly one of observations, reward and context")
+
+    @property
+    def done(self) -> bool:
+        return self.reward is not None
+
+
+class Environment(ABC):
+    """One episode. Anything slow, such as starting a sandbox, belongs in `reset` and not in the constructor."""
+
+    @abstractmethod
+    def reset(self) -> Context: ...
+
+    @abstractmethod
+    def step(self, reply: Message) -> Step: ...
+
+    def state_dict(self) -> dict[str, Any]:
+        """Plain containers from which a new environment for the same problem goes on, without `reset`."""
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if state:
+            raise NotImplementedError(f"{type(self).__name__} saves a state and must define load_state_dict")
+
+    def close(self) -> None:  # noqa: B027 (most hold nothing)
+        """Called once, however the episode ended."""
+
+
+class Task(ABC):
+    """A domain to train on.
+
+    Attributes:
+        name: Begins the ids of its problems.
+        counts: What an effort budget counts: thinking tokens, or all that the model writes in all its turns.
+        max_turns: An episode that is not over after this many replies gets no reward.
+        judge: Ranks a group's answers. Each one's share of wins is added to the environment's reward.
+        words: Pieces of its text that the cold start's tokenizer keeps as one token each.
+    """
+
+    name: str
+    counts: Literal["thinking", "output"] = "thinking"
+    max_turns: int = 1
+    judge: "Tournament | None" = None
+    words: Sequence[str] = ()
+
+    @abstractmethod
+    def problems(self, split: Split, count: int) -> list[Problem]:
+        """The split's first `count` problems, or all that it has. No test problem is a training problem."""
+
+    @abstractmethod
+    def environment(self, problem: Problem, seed: int = 0) -> Environment:
+        """A new episode. The members of a group get one seed, so that they face the same conditions."""
+
+    def demonstrations(self, count: int, split: Split = "train") -> Iterator[Sample]:
+        """At most `count` conversations for the cold start, with no effort named."""
+        raise UserError(f"the task {self.name} has no demonstrations; give the cold start other conversations")
+
+
+class Question(Environment):
+    """A single turn, whose visible response `grade` scores."""
+
+    def __init__(self, messages: Sequence[Message], grade: Callable[[str], float]) -> None:
+        self.messages, self.grade = messages, grade
+
+    def reset(self) -> Context:
+        return Context(self.messages)
+
+    def step(self, reply: Message) -> Step:
+        return Step(reward=self.grade(text_of(reply)))
+
+
+def text_of(message: Message) -> str:
+    return "".join(part for part in message.content if isinstance(part, str))

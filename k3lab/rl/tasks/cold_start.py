@@ -1,0 +1,100 @@
+"""Tasks' demonstrations as chat shards, with a tokenizer that suits them."""
+
+import re
+import shutil
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import chain, zip_longest
+from pathlib import Path
+from random import Random
+
+from filelock import FileLock
+
+from k3lab.datamodules.bpe import count_words, train_bpe
+from k3lab.datamodules.encoding import image_label
+from k3lab.datamodules.headers import upright_size
+from k3lab.datamodules.rendering import render
+from k3lab.datamodules.samples import EFFORTS, Media, Sample
+from k3lab.datamodules.shards import ShardWriter
+from k3lab.datamodules.tokenizer import MIN_VOCAB_SIZE, SPECIAL_TOKENS, Tokenizer
+from k3lab.errors import UserError
+from k3lab.rl.tasks.base import Split, Task
+
+TOKENIZER_SAMPLES = 1000  # of each task
+COMMON = 0.01  # the share of conversations that a phrase must occur in to get a token
+VALIDATION_SAMPLES = 256  # of each task
+
+
+def conversations(tasks: Sequence[Task], count: int, split: Split = "train") -> Iterator[Sample]:
+    """`count` demonstrations of each task, in turn. The effort that one names says nothing about its length."""
+    random = Random("efforts")
+    for sample in chain.from_iterable(zip_longest(*(task.demonstrations(count, split) for task in tasks))):
+        if sample is not None:
+            yield replace(sample, effort=random.choice(EFFORTS))
+
+
+def task_tokenizer(tasks: Sequence[Task], vocab_size: int) -> Tokenizer:
+    """A byte-level BPE in which the tasks' `words` and each fixed phrase of the chat format are single tokens.
+
+    A small model's time goes mostly to markup otherwise: it takes 63 tokens of a one-turn conversation, and here 38.
+    """
+    samples = list(conversations(tasks, TOKENIZER_SAMPLES))
+    if not samples:
+        raise UserError(f"there are no demonstrations of {', '.join(task.name for task in tasks)}")
+    seen = Counter(phrase for sample in samples for phrase in set(_fixed_phrases(sample)))
+    whole = {phrase for phrase, times in seen.items() if times >= COMMON * len(samples)}
+    whole |= {word for task in tasks for word in task.words}
+    if vocab_size < MIN_VOCAB_SIZE + len(whole):
+        raise UserError(f"vocab_size must be at least {MIN_VOCAB_SIZE + len(whole)} for these tasks, got {vocab_size}")
+
+    phrases = sorted(whole, key=lambda phrase: (-len(phrase), phrase))
+    between = re.compile("|".join(map(re.escape, phrases)))
+    texts = (value for sample in samples for value, _ in render(sample) if isinstance(value, str))
+    counts = count_words(piece for text in texts for piece in between.split(text))
+    spec = train_bpe(counts, vocab_size - len(SPECIAL_TOKENS) - len(phrases))
+    ids = dict(spec["model"]["vocab"])
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
+    added = [{"id": ids.setdefault(phrase, len(ids)), "content": phrase, **flags} for phrase in phrases]
+    return Tokenizer(spec | {"added_tokens": added})
+
+
+def write_cold_start(tasks: Sequence[Task], folder: Path, count: int, vocab_size: int = 512) -> None:
+    """Write `train-*.tar`, `val-*.tar` and `tokenizer.json`, all or none. A folder that exists is taken as written."""
+    partial = folder.with_name(f".{folder.name}.partial")
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder.with_name(f".{folder.name}.lock")):
+            if folder.is_dir():
+                return
+            shutil.rmtree(partial, ignore_errors=True)
+            task_tokenizer(tasks, vocab_size).save(partial / "tokenizer.json")
+            _write_shards(conversations(tasks, count), partial, "train")
+            _write_shards(conversations(tasks, min(count, VALIDATION_SAMPLES), "test"), partial, "val")
+            partial.rename(folder)
+    except OSError as error:
+        raise UserError(f"cannot write the cold start's data to {folder}: {error}") from None
+
+
+def _write_shards(samples: Iterable[Sample], folder: Path, prefix: str) -> None:
+    with ShardWriter(folder, prefix) as writer:
+        for index, sample in enumerate(samples):
+            writer.write(f"{index:07d}", sample.to_files())
+
+
+def _fixed_phrases(sample: Sample) -> Iterator[str]:
+    """What rendering adds to the conversation's own text, less single words, which merges take care of."""
+    silent = [
+        replace(
+            message,
+            content=[part for part in message.content if isinstance(part, Media)],
+            reasoning=None,
+            tool_calls=[replace(call, arguments=dict.fromkeys(call.arguments, "")) for call in message.tool_calls],
+        )
+        for message in sample.messages
+    ]
+    for value, _ in render(replace(sample, messages=silent)):
+        if isinstance(value, Media) and not value.is_video:
+            yield image_label(*upright_size(value.data))
+        elif isinstance(value, str) and value and not value.isalpha():
+            yield value
