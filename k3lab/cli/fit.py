@@ -4,7 +4,9 @@ import argparse
 import logging
 import warnings
 
-from k3lab.cli.recipes import add_recipe_arguments, draft_from
+from k3lab.cli.recipes import add_recipe_arguments, draft_from, is_chain
+from k3lab.cli.report import report_chain
+from k3lab.sweeps.processes import start_server
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,6 +16,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     draft = draft_from(args)
+    if is_chain(draft.layers):
+        start_server()
+
+        from k3lab.chains.running import run_chain
+        from k3lab.chains.stages import read_chain
+
+        chain = read_chain(draft)
+        run_chain(chain, restart=args.restart)
+        report_chain(chain.folder)
+        return
 
     from k3lab.runs import fit
 

@@ -17,7 +17,7 @@ COMMANDS = {
     "recipes": "list the built-in recipes",
     "inspect": "show a recipe resolved, with its parameters, FLOPs and memory",
     "sweep": "train the arms of an ablation over several seeds, and report",
-    "report": "write a sweep's tables, plots and conclusion",
+    "report": "write the tables and plots of a sweep or a chain",
     "data": "pack your files into shards, or check shards",
     "generate": "continue a prompt, or describe a picture",
     "export": "write a model in the Hugging Face layout",

@@ -22,7 +22,8 @@ def run(args: argparse.Namespace) -> None:
     width = max(map(len, files))
     for name, file in sorted(files.items(), key=lambda item: _is_sweep(file_layers(item[1]))):
         description = " ".join(read_yaml(file).get("description", "").split())
-        kind = "Sweep: " if not args.fragments and _is_sweep(file_layers(file)) else ""
+        layers = [] if args.fragments else file_layers(file)
+        kind = "Sweep: " if _is_sweep(layers) else "Chain: " if is_chain(layers) else ""
         print(f"{name:<{width}}  {kind}{description}".rstrip())
 
 
@@ -48,6 +49,10 @@ def draft_from(args: argparse.Namespace) -> "Draft":
         command = shlex.join(["python", "-m", "k3lab", "sweep", recipe, *overrides])
         raise UserError(f"this is a sweep of several runs. `{command}` trains them, and --dry-run lists them")
     return draft
+
+
+def is_chain(layers: list[Layer]) -> bool:
+    return any(path[0] == "stages" for layer in layers for path, _ in layer.settings)
 
 
 def _is_sweep(layers: list[Layer]) -> bool:

@@ -20,7 +20,7 @@ MAX_TEXT = 100_000  # characters in one value, once its interpolations are fille
 
 # A mixture's weights only make sense together, so a new one replaces the old.
 _REPLACED_WHOLE = ("data.train", "data.val")
-_BY_NAME = ("callbacks", "loggers")
+_BY_NAME = ("callbacks", "loggers", "tasks")
 
 # One moment for the whole process, so that every mention of ${now:...} agrees.
 OmegaConf.register_resolver("now", datetime.now().strftime, replace=True, annotation_validation="off")

@@ -17,7 +17,7 @@ from k3lab.config import files
 from k3lab.config.keys import RecipeError, UnknownKeyError, alternatives, flatten, keys_of
 from k3lab.config.merge import Layer, apply, file_layers, interpolate
 from k3lab.config.parse import parse, to_plain
-from k3lab.config.schema import Recipe, RunConfig
+from k3lab.config.schema import ROLLOUTS, Recipe, RunConfig, check_post_training
 from k3lab.config.text import Text, guess, is_null, read_value
 from k3lab.config.trainer import parse_trainer, trainer_keys
 from k3lab.errors import UserError
@@ -60,7 +60,7 @@ class Draft:
         with self._locating():
             tree = self._tree(inherited, needs_data=needs_data)
             trainer = tree.pop("trainer", None)
-            for section in ("callbacks", "loggers"):
+            for section in ("callbacks", "loggers", "tasks"):
                 if is_null(tree.get(section)):
                     tree[section] = {}
             recipe = parse(Recipe, tree)
@@ -68,6 +68,7 @@ class Draft:
                 if "shards" in recipe.data.sources(split):
                     key = f"data.{split}.shards"
                     raise RecipeError(key, f"{key}: a source needs a name, as in data.{split}.photos.shards")
+            check_post_training(recipe)
             return dataclasses.replace(recipe, trainer=parse_trainer(trainer))
 
     def model_settings_replaced_by(self, inherited: ModelConfig) -> list[str]:
@@ -90,6 +91,8 @@ class Draft:
         run = tree.setdefault("run", {})
         if isinstance(run, dict) and is_null(run.get("dir")):
             run["dir"] = self.default_folder
+        if not is_null(tree.get("rl")) and isinstance(data := tree.setdefault("data", {}), dict):
+            data.setdefault("train", ROLLOUTS)
         if not needs_data and isinstance(data := tree.setdefault("data", {}), dict):
             tree["data"] = {"train": "???"} | _quote_gaps(data)
         return interpolate(tree, _defaults(), only)

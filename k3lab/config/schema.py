@@ -6,6 +6,7 @@ from typing import Any
 
 import yaml
 
+from k3lab.config.keys import RecipeError
 from k3lab.config.parse import to_plain
 from k3lab.datamodules import DataConfig
 from k3lab.errors import UserError
@@ -13,6 +14,11 @@ from k3lab.model import ModelConfig
 from k3lab.model.plugins import Plugin
 from k3lab.ops.dispatch import Kernels
 from k3lab.optim import OptimConfig
+from k3lab.rl.config import BudgetConfig, RLConfig, RolloutConfig
+
+ROLLOUTS = "rollouts"  # What `data.train` is in a recipe with an `rl` section.
+_TRACES = "traces:"
+_NEED_TASKS = {"rollouts": RolloutConfig(), "budgets": BudgetConfig(), "rl": None}
 
 
 @dataclass(frozen=True)
@@ -45,6 +51,10 @@ class Recipe:
     model: ModelConfig
     data: DataConfig
     optim: OptimConfig = field(default_factory=OptimConfig)
+    tasks: dict[str, Plugin] = field(default_factory=dict)
+    rollouts: RolloutConfig = field(default_factory=RolloutConfig)
+    budgets: BudgetConfig = field(default_factory=BudgetConfig)
+    rl: RLConfig | None = None
     trainer: dict[str, Any] = field(default_factory=dict)  # Arguments of Lightning's Trainer.
     callbacks: dict[str, Plugin] = field(default_factory=dict)
     loggers: dict[str, Plugin] = field(default_factory=dict)
@@ -54,11 +64,54 @@ class Recipe:
         return self.trainer["max_steps"]
 
     def to_dict(self) -> dict[str, Any]:
-        return to_plain(self)
+        unused = () if self.tasks else ("tasks", *_NEED_TASKS)
+        return {section: settings for section, settings in to_plain(self).items() if section not in unused}
 
     def to_yaml(self) -> str:
         """Every setting, as a recipe that reads back the same."""
         return yaml.dump(self.to_dict(), Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1000)
+
+
+def traces_count(pattern: str) -> int | None:
+    """The COUNT of `traces:COUNT`, which stands for that many demonstrations of each task. None for other shards."""
+    if not pattern.startswith(_TRACES):
+        return None
+    count = pattern.removeprefix(_TRACES).replace("_", "")
+    if not count.isdecimal() or int(count) < 1:
+        raise RecipeError("data", f"{pattern} needs a positive count for each task, as in {_TRACES}20000")
+    return int(count)
+
+
+def check_post_training(recipe: Recipe) -> None:
+    """What only several sections together show to be wrong."""
+    sources = [source for split in ("train", "val") for source in recipe.data.sources(split).values()]
+    traces = [pattern for source in sources for pattern in source.patterns if traces_count(pattern)]
+    if not recipe.tasks:
+        used = [section for section, default in _NEED_TASKS.items() if getattr(recipe, section) != default]
+        if used or traces:
+            raise RecipeError("tasks", f"{[*used, *traces][0]} needs tasks: extend a fragment such as tasks/arithmetic")
+    teachers = recipe.rl.teachers if recipe.rl else {}
+    named = {f"rl.teachers.{name}.tasks": teacher.tasks for name, teacher in teachers.items()}
+    for key, names in {"rollouts.tasks": recipe.rollouts.tasks, **named}.items():
+        if unknown := [name for name in names or () if name not in recipe.tasks]:
+            raise RecipeError(key, f"{key}: there is no task {unknown[0]}. The tasks are {', '.join(recipe.tasks)}")
+    if recipe.rl is None:
+        return
+    if recipe.run.init_from is None:
+        raise RecipeError("run.init_from", "run.init_from must be set: RL starts from a model that can already answer")
+    if recipe.run.cuda_graphs:
+        raise RecipeError("run.cuda_graphs", "run.cuda_graphs does not apply to RL, whose batches differ in length")
+    for split, value in (("train", ROLLOUTS), ("val", None)):
+        if getattr(recipe.data, split) != value:
+            raise RecipeError(f"data.{split}", f"data.{split} does not apply to RL, which samples from its tasks")
+    for task in (recipe.rollouts.tasks or recipe.tasks) if teachers else ():
+        for effort in recipe.rollouts.efforts:
+            found = [name for name, teacher in teachers.items() if teacher.teaches(task, effort)]
+            if len(found) != 1:
+                problem = (
+                    f"must have one teacher for {task} at {effort} effort, and has {' and '.join(found) or 'none'}"
+                )
+                raise RecipeError("rl.teachers", f"rl.teachers {problem}")
 
 
 class _Dumper(yaml.SafeDumper):

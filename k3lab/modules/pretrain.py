@@ -9,16 +9,16 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 from lightning.pytorch import LightningModule
-from torch import Tensor
+from torch import Tensor, nn
 
 from k3lab import checkpoints
 from k3lab.datamodules import Batch, PackedDataModule, Tokenizer
 from k3lab.errors import UserError
-from k3lab.model import K3
+from k3lab.model import K3, Trace
 from k3lab.modules.checks import check_batch, check_trainer
 from k3lab.modules.cuda_graphs import GraphedLosses
 from k3lab.modules.non_finite import NonFiniteLossError, first_non_finite_output, first_non_finite_parameter
-from k3lab.modules.objective import losses_by_token, summed_losses
+from k3lab.modules.objective import Losses, losses_by_token, summed_losses
 from k3lab.modules.step import StepReport, StepTotals
 from k3lab.modules.validation import ValidationTotals
 from k3lab.optim import OptimConfig, build_optimizer
@@ -36,7 +36,7 @@ class TextModule(LightningModule):
     A step minimises the mean loss over all its targets, however they are split among micro-batches and ranks.
     """
 
-    sees_images = False
+    sees_images: bool | None = False  # None takes either kind of model.
 
     def __init__(
         self,
@@ -47,7 +47,7 @@ class TextModule(LightningModule):
         cuda_graphs: bool = False,
     ) -> None:
         super().__init__()
-        if (model.vision is not None) != self.sees_images:
+        if self.sees_images not in (None, model.vision is not None):
             has, other = ("no", "TextModule") if self.sees_images else ("a", "VisionLanguageModule")
             raise UserError(f"this model has {has} vision tower (vision_config); train it with {other}")
         self.model, self.optim = model.train(), optim or OptimConfig()
@@ -81,14 +81,15 @@ class TextModule(LightningModule):
             group.update(settings)
         if self.global_step == 0:  # Not a continuation, so whatever an earlier fit left unlogged is not this run's.
             self._unlogged = {}
-        self._totals = StepTotals(self.model, self.optim.qk_clip_threshold)
+        self._totals = StepTotals(self.model.config, self._trained_layers, self.optim.qk_clip_threshold)
         self._summed_losses = GraphedLosses() if self.cuda_graphs and self.device.type == "cuda" else summed_losses
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        self._check(batch)
         trace = self._totals.new_trace()
-        losses = self._summed_losses(self.model, batch, trace)
+        losses = self._losses(batch, trace)
         self._totals.add(batch, losses, trace)
+        if self.model.vision is not None and batch.grid_thws is None:
+            return losses.objective + 0 * self._encode_blank_image().sum()
         return losses.objective
 
     def optimizer_step(
@@ -142,6 +143,23 @@ class TextModule(LightningModule):
             # Lightning warns of epoch figures that it may not synchronise; the maximum of equal values is that value.
             reduce = {} if self.training else {"sync_dist": True, "reduce_fx": "max"}
             self.log(name, float(value), prog_bar=prog_bar, batch_size=1, **reduce)  # type: ignore[arg-type]
+
+    @property
+    def _trained_layers(self) -> nn.Module:
+        """What holds every router and attention layer that `_losses` runs."""
+        return self.model
+
+    def _losses(self, batch: Batch, trace: Trace) -> Losses:
+        self._check(batch)
+        return self._summed_losses(self.model, batch, trace)
+
+    def _encode_blank_image(self) -> Tensor:
+        """Without pictures the tower must still take part, or the ranks that have some would wait for this one."""
+        vision = self.model.vision
+        assert vision is not None
+        size, (rows, columns) = vision.config.patch_size, vision.config.merge_kernel_size
+        patches = torch.zeros(rows * columns, 3, size, size, device=self.device, dtype=self.dtype)  # type: ignore[arg-type]
+        return vision(patches, torch.tensor([[1, rows, columns]]))
 
     def _check(self, batch: Batch) -> None:
         if not isinstance(self.trainer.datamodule, PackedDataModule):  # type: ignore[attr-defined]
@@ -217,15 +235,3 @@ class VisionLanguageModule(TextModule):
     """Trains the backbone and the vision tower together, from the first step and by the same loss."""
 
     sees_images = True
-
-    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        loss = super().training_step(batch, batch_idx)
-        return loss if batch.grid_thws is not None else loss + 0 * self._encode_blank_image().sum()
-
-    def _encode_blank_image(self) -> Tensor:
-        """Without pictures the tower must still take part, or the ranks that have some would wait for this one."""
-        vision = self.model.vision
-        assert vision is not None
-        size, (rows, columns) = vision.config.patch_size, vision.config.merge_kernel_size
-        patches = torch.zeros(rows * columns, 3, size, size, device=self.device, dtype=self.dtype)  # type: ignore[arg-type]
-        return vision(patches, torch.tensor([[1, rows, columns]]))

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from k3lab.datamodules import Batch
-from k3lab.model import K3, Trace
+from k3lab.model import ModelConfig, Trace
 from k3lab.model.balancing import quantile_bias, sign_step_bias
 from k3lab.model.mla import GatedMLA
 from k3lab.model.moe import Router
@@ -43,10 +43,10 @@ class Counts(NamedTuple):
 class StepTotals:
     """These are no buffers of the module, or DDP would overwrite each rank's counts with rank 0's."""
 
-    def __init__(self, model: K3, qk_clip_threshold: float | None) -> None:
-        self.config, self.qk_clip_threshold = model.config, qk_clip_threshold
-        self.routers = [module for module in model.modules() if isinstance(module, Router)]
-        self.attention = [m for m in model.modules() if isinstance(m, GatedMLA)] if qk_clip_threshold else []
+    def __init__(self, config: ModelConfig, layers: nn.Module, qk_clip_threshold: float | None) -> None:
+        self.config, self.qk_clip_threshold = config, qk_clip_threshold
+        self.routers = [module for module in layers.modules() if isinstance(module, Router)]
+        self.attention = [m for m in layers.modules() if isinstance(m, GatedMLA)] if qk_clip_threshold else []
         self.clear()
 
     def clear(self) -> None:

@@ -36,6 +36,8 @@ def estimate_costs(recipe: Recipe) -> Costs:
         moments += size if group["algorithm"] == "muon" else 2 * size
 
     tokens = recipe.data.batch_size * recipe.data.seq_len
+    if recipe.rl:  # At most, since few trajectories reach the limit.
+        tokens = tokens * recipe.rl.group_size // recipe.trainer.get("accumulate_grad_batches", 1)
     activation_bytes = 4 if str(recipe.trainer.get("precision")).startswith("32") else 2
     activations = tokens * _activations_per_token(recipe.model, recipe.run.activation_checkpointing)
     return Costs(

@@ -12,6 +12,10 @@ from k3lab.runs.metrics import Row, latest
 _PANELS = {
     "Loss": ("train/loss", "val/loss", "train/mtp_loss"),
     "Accuracy": ("*accuracy",),
+    "Reward": ("train/reward", "val/reward"),
+    "Thinking tokens": ("train/thinking_tokens", "val/???/thinking_tokens", "val/high/thinking_tokens"),
+    "Shares": ("train/overruns", "train/flat_groups", "train/clipped"),
+    "Distance from the sampler and the teachers": ("train/sampler_gap", "train/teacher_kl"),
     "Bits per byte": ("val/bits_per_byte", "val/*/bits_per_byte"),
     "Caption loss": ("val/caption_loss*",),
     "Learning rate": ("train/lr",),

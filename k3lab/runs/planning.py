@@ -2,24 +2,26 @@
 
 import os
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
 
 from k3lab.config.recipe import Draft
 from k3lab.config.schema import Recipe
-from k3lab.datamodules import PackedDataModule, Tokenizer
+from k3lab.datamodules import DataConfig, PackedDataModule, Tokenizer
 from k3lab.datamodules.builtin import is_builtin
 from k3lab.datamodules.tokenizer import MIN_VOCAB_SIZE
 from k3lab.errors import UserError
 from k3lab.model import ModelConfig
 from k3lab.pretrained import read_pretrained
+from k3lab.rl.budgets import Budgets
 from k3lab.runs.console import say, warn
 from k3lab.runs.costs import estimate_costs, refuse_what_cannot_fit
 from k3lab.runs.folder import RunFolder
 from k3lab.runs.inheritance import inherited_config, keep_inherited_config
 from k3lab.runs.plugins import check_plugins
+from k3lab.runs.post_training import build_problems, check_teachers, inherited_budgets, with_traces
 from k3lab.runs.resume import History, is_finished, prepare_to_resume, read_history
 from k3lab.runs.summary import say_results
 from k3lab.vision import ImageProcessor
@@ -31,10 +33,12 @@ class Plan:
 
     recipe: Recipe
     model: ModelConfig  # The recipe's, fitted to the tokenizer.
+    data: DataConfig  # The recipe's, with shards in place of `traces:`.
     tokenizer: Tokenizer
     image_processor: ImageProcessor | None
     checkpoint: Path | None = None
     step: int = 0
+    budgets: Budgets = field(default_factory=Budgets)  # What a new RL run inherits.
 
 
 def make_plan(draft: Draft, device: torch.device, held: ExitStack, *, restart: bool) -> Plan | None:
@@ -58,6 +62,7 @@ def make_plan(draft: Draft, device: torch.device, held: ExitStack, *, restart: b
     if recipe.run.kernels == "triton" and device.type != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
         raise UserError(f"run.kernels=triton needs a CUDA GPU or TRITON_INTERPRET=1, and the device is {device.type}")
     check_plugins(recipe)
+    build_problems(recipe)
     refuse_what_cannot_fit(estimate_costs(recipe), device)
     if folder.holds_a_run:
         held.enter_context(folder.locked())
@@ -65,7 +70,7 @@ def make_plan(draft: Draft, device: torch.device, held: ExitStack, *, restart: b
         if not restart and (history := read_history(folder)):
             return None if is_finished(folder, history, recipe) else _resume(folder, history, recipe)
 
-    plan = _start(recipe)
+    plan = _start_rl(recipe) if recipe.rl else _start(recipe)
     held.enter_context(folder.locked())
     if not restart and read_history(folder):
         raise UserError(f"another run used {folder.path} while this one was starting; run the command again")
@@ -85,7 +90,7 @@ def make_plan(draft: Draft, device: torch.device, held: ExitStack, *, restart: b
 def _data(recipe: Recipe, tokenizer: Tokenizer | None, processor: ImageProcessor | None) -> PackedDataModule:
     # An inherited vocabulary is not the user's choice, so one too small for the bytes grows.
     vocab_size = max(recipe.model.vocab_size, MIN_VOCAB_SIZE if recipe.run.init_from else 0)
-    data = PackedDataModule(recipe.data, vocab_size=vocab_size, tokenizer=tokenizer, image_processor=processor)
+    data = PackedDataModule(with_traces(recipe), vocab_size=vocab_size, tokenizer=tokenizer, image_processor=processor)
     data.check()
     say("run", str(recipe.run.dir))
     data.prepare_data()
@@ -113,11 +118,26 @@ def _start(recipe: Recipe) -> Plan:
         warn(f"{recipe.run.init_from} has no tokenizer.json, so a new one is trained. Set data.tokenizer to use yours")
 
     tokenizer = data.tokenizer
-    origin = f"from {given}" if given else "trained on data.train"
+    origin = f"from {given}" if given else "of the traces" if data.config.tokenizer else "trained on data.train"
     grows = tokenizer.vocab_size > recipe.model.vocab_size
     growth = f"; model.vocab_size grows from {recipe.model.vocab_size:,} to hold them" if grows else ""
     say("tokenizer", f"{tokenizer.vocab_size:,} tokens, {origin}{growth}")
-    model = replace(
+    return Plan(recipe, _fitted_model(recipe, tokenizer), data.config, tokenizer, data.image_processor)
+
+
+def _start_rl(recipe: Recipe) -> Plan:
+    tokenizer, processor = _inherit_preprocessing(recipe)
+    if tokenizer is None:
+        raise UserError(f"{recipe.run.init_from} has no tokenizer.json, and RL has no text to train one on")
+    model, budgets = _fitted_model(recipe, tokenizer), inherited_budgets(recipe)
+    check_teachers(recipe, model, tokenizer)
+    say("run", str(recipe.run.dir))
+    processor = recipe.model.vision_config and (processor or _image_processor(recipe.model, None))
+    return Plan(recipe, model, recipe.data, tokenizer, processor, budgets=budgets)
+
+
+def _fitted_model(recipe: Recipe, tokenizer: Tokenizer) -> ModelConfig:
+    return replace(
         recipe.model,
         vocab_size=max(recipe.model.vocab_size, tokenizer.vocab_size),
         max_position_embeddings=max(recipe.model.max_position_embeddings, recipe.data.seq_len),
@@ -126,17 +146,19 @@ def _start(recipe: Recipe) -> Plan:
         pad_token_id=tokenizer.pad_id,
         media_placeholder_token_id=tokenizer.media_pad_id,
     )
-    return Plan(recipe, model, tokenizer, data.image_processor)
 
 
 def _resume(folder: RunFolder, history: History, recipe: Recipe) -> Plan:
     saved = history.saved_model
     processor = ImageProcessor.from_dict(saved["image_processor"]) if saved["image_processor"] else None
     model, tokenizer = ModelConfig.from_dict(saved["model"]), Tokenizer.from_json(saved["tokenizer"])
-    _data(recipe, tokenizer, processor)
+    if recipe.rl:
+        check_teachers(recipe, model, tokenizer)
+        say("run", str(recipe.run.dir))
+    data = recipe.data if recipe.rl else _data(recipe, tokenizer, processor).config
     prepare_to_resume(folder, history, recipe)
     folder.write_recipe(recipe)
-    return Plan(recipe, model, tokenizer, processor, history.checkpoint, history.step)
+    return Plan(recipe, model, data, tokenizer, processor, history.checkpoint, history.step)
 
 
 def _inherit_preprocessing(recipe: Recipe) -> tuple[Tokenizer | None, ImageProcessor | None]:

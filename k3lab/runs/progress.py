@@ -9,6 +9,7 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
+from k3lab.datamodules.samples import EFFORTS
 from k3lab.modules import TextModule
 from k3lab.ops.dispatch import paths_taken
 from k3lab.runs.console import format_duration, format_metrics, say
@@ -111,8 +112,8 @@ class RunProgress(Callback):
         self._shown_at = now
         steps, seconds = self._step - self._first_step[0], now - self._first_step[1]
         details = [format_duration(self.seconds)]
-        if (loss := trainer.callback_metrics.get("train/loss")) is not None:
-            details.append(format_metrics({"train/loss": float(loss)}))
+        shown = [name for name in ("train/reward", "train/loss") if name in trainer.callback_metrics][:1]
+        details += [format_metrics({name: float(trainer.callback_metrics[name])}) for name in shown]
         if steps:
             left = format_duration((trainer.max_steps - self._step) * seconds / steps)
             details += [f"{steps / seconds:.3g} steps/s", f"{left} left"]
@@ -128,4 +129,7 @@ class RunProgress(Callback):
 def headline(metrics: dict[str, float]) -> dict[str, float]:
     """The few figures worth a place on the console."""
     names = ["train/loss", "val/loss", "val/bits_per_byte", *sorted(name for name in metrics if "accuracy" in name)]
+    if efforts := [effort for effort in EFFORTS if f"val/{effort}/accuracy" in metrics]:
+        names = ["train/reward"] if "train/reward" in metrics else names[:2]
+        names += [f"val/{effort}/{name}" for effort in efforts for name in ("accuracy", "thinking_tokens")]
     return {name: metrics[name] for name in names if name in metrics}

@@ -24,6 +24,7 @@ MAY_CHANGE = (
     *("description", "callbacks", "loggers", "data.num_workers", "data.max_bad_share"),
     *("run.dir", "run.checkpoint_every", "run.checkpoint_minutes", "run.keep_checkpoints"),
     *("run.activation_checkpointing", "run.cuda_graphs"),
+    *("rollouts.max_sequences", "rollouts.cache_tokens", "rollouts.timeout"),
     *("trainer.accelerator", "trainer.devices", "trainer.num_nodes", "trainer.strategy", "trainer.max_time"),
     *("trainer.log_every_n_steps", "trainer.enable_progress_bar", "trainer.enable_model_summary", "trainer.profiler"),
 )

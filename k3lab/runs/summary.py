@@ -68,6 +68,9 @@ def say_results(recipe: Recipe, summary: dict[str, Any]) -> None:
     if checkpoints_in(folder.path):
         picture = folder.path / "samples" / "0.png"
         request = ["--image", str(picture)] if picture.exists() else ["--prompt", "The"]
+        if recipe.tasks:
+            say("try next", f"reading the samples in {folder.path / 'transcripts'}")
+            return
         trust = ["--trust-code"] if recipe.model.plugins else []
         say("try next", shlex.join(["python", "-m", "k3lab", "generate", str(folder.path), *request, *trust]))
 

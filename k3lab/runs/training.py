@@ -3,14 +3,15 @@
 import errno
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
 import torch
-from lightning.pytorch import Trainer
+from lightning.pytorch import Callback, LightningDataModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 from lightning.pytorch.plugins import CheckpointIO
 
+from k3lab.callbacks.task_accuracy import TaskAccuracy
 from k3lab.checkpoints import checkpoints_in
 from k3lab.config.recipe import Draft
 from k3lab.datamodules import DataError, PackedDataModule
@@ -18,8 +19,12 @@ from k3lab.errors import RunStopped
 from k3lab.model import K3
 from k3lab.model.accounting import count_parameters
 from k3lab.modules import NonFiniteLossError, TextModule, VisionLanguageModule
+from k3lab.modules.reinforcement import RLModule
 from k3lab.ops.dispatch import use_kernels
 from k3lab.pretrained import read_pretrained
+from k3lab.rl.problems import Problems
+from k3lab.rl.ranks import Ranks
+from k3lab.rl.sampler import Sampler
 from k3lab.runs.cluster import Cluster
 from k3lab.runs.console import format_count, say
 from k3lab.runs.data_counts import LogDataCounts
@@ -29,12 +34,15 @@ from k3lab.runs.loop import count_in_optimizer_steps
 from k3lab.runs.metrics import MetricsFile
 from k3lab.runs.planning import Plan, make_plan
 from k3lab.runs.plugins import build_loggers, instantiate
+from k3lab.runs.post_training import build_problems, rollout_data, store_budgets
 from k3lab.runs.progress import RunProgress
 from k3lab.runs.randomness import SeedEachStep, seed_generators
 from k3lab.runs.resume import KeepRecipe
 from k3lab.runs.saving import AtomicCheckpointIO, Checkpointer, what_survives
 from k3lab.runs.signals import StopSignals
 from k3lab.runs.summary import device_name, say_results, write_summary
+
+_Training = tuple[TextModule, LightningDataModule, list[Callback]]
 
 
 def fit(draft: Draft, *, restart: bool = False) -> None:
@@ -52,26 +60,49 @@ def fit(draft: Draft, *, restart: bool = False) -> None:
 
 def _train(plan: Plan, cluster: Cluster) -> None:
     recipe, folder = plan.recipe, RunFolder(plan.recipe.run.dir)
-    model = _build_model(plan)
-    kind = VisionLanguageModule if model.vision else TextModule
-    run = recipe.run
+    model, problems, progress = _build_model(plan), build_problems(recipe), RunProgress(folder)
+    with closing(_sampler(plan, model)) as sampler, StopSignals(announce=cluster.is_rank_zero) as signals:
+        module, data, callbacks = _reinforcement(plan, sampler, problems) if recipe.rl else _prediction(plan, model)
+        if recipe.tasks:
+            callbacks.append(TaskAccuracy(sampler, problems))
+        trainer = _build_trainer(plan, cluster, callbacks, progress, signals)
+        _introduce(plan, model, trainer)
+        trainer.fit(module, datamodule=data, ckpt_path=plan.checkpoint, weights_only=True)
+    if recipe.tasks and not recipe.rl:
+        # A new sampler, since Lightning has taken the model off its device.
+        with closing(_sampler(plan, model.to(trainer.strategy.root_device))) as sampler:
+            progress.seconds += store_budgets(recipe, sampler, problems, Ranks(trainer.global_rank, trainer.world_size))
+    if trainer.is_global_zero:
+        say_results(recipe, write_summary(folder, trainer, model, progress))
+
+
+def _prediction(plan: Plan, model: K3) -> _Training:
+    run, kind = plan.recipe.run, VisionLanguageModule if model.vision else TextModule
     module = kind(
-        model, recipe.optim, activation_checkpointing=run.activation_checkpointing, cuda_graphs=run.cuda_graphs
+        model, plan.recipe.optim, activation_checkpointing=run.activation_checkpointing, cuda_graphs=run.cuda_graphs
     )
     data = PackedDataModule(
-        recipe.data,
+        plan.data,
         vocab_size=plan.model.vocab_size,
         tokenizer=plan.tokenizer,
         image_processor=plan.image_processor,
-        seed=recipe.run.seed,
+        seed=run.seed,
     )
-    progress = RunProgress(folder)
-    with StopSignals(announce=cluster.is_rank_zero) as signals:
-        trainer = _build_trainer(plan, cluster, data, progress, signals)
-        _introduce(plan, model, trainer)
-        trainer.fit(module, datamodule=data, ckpt_path=plan.checkpoint, weights_only=True)
-        if trainer.is_global_zero:
-            say_results(recipe, write_summary(folder, trainer, model, progress))
+    return module, data, [LogDataCounts(data)]
+
+
+def _reinforcement(plan: Plan, sampler: Sampler, problems: Problems) -> _Training:
+    recipe = plan.recipe
+    module = RLModule(sampler.model, recipe.optim, activation_checkpointing=recipe.run.activation_checkpointing)
+    data = rollout_data(recipe, sampler, problems, plan.budgets)
+    if data.needs_budgets and plan.checkpoint is None:
+        missing, source = len(plan.budgets.missing(problems)), recipe.run.init_from
+        say("budgets", f"estimating {missing:,} that {source} lacks" if missing else f"as stored with {source}")
+    return module, data, []
+
+
+def _sampler(plan: Plan, model: K3) -> Sampler:
+    return Sampler(model, plan.tokenizer, plan.image_processor, plan.recipe.rollouts, plan.data.seq_len)
 
 
 def _build_model(plan: Plan) -> K3:
@@ -90,7 +121,7 @@ def _build_model(plan: Plan) -> K3:
 
 
 def _build_trainer(
-    plan: Plan, cluster: Cluster, data: PackedDataModule, progress: RunProgress, signals: StopSignals
+    plan: Plan, cluster: Cluster, own: list[Callback], progress: RunProgress, signals: StopSignals
 ) -> Trainer:
     recipe = plan.recipe
     given = {name: value for name, value in instantiate(recipe.trainer, "trainer").items() if value is not None}
@@ -113,7 +144,7 @@ def _build_trainer(
         "enable_model_summary": False,
         "enable_autolog_hparams": False,
     }
-    if not recipe.data.sources("val"):
+    if not recipe.data.sources("val") and not recipe.rl:
         given["limit_val_batches"] = 0
     trainer = Trainer(
         **defaults | given,
@@ -121,7 +152,7 @@ def _build_trainer(
         max_epochs=-1,
         check_val_every_n_epoch=None,
         val_check_interval=(validate_every or recipe.max_steps) * given.get("accumulate_grad_batches", 1),
-        callbacks=[SeedEachStep(recipe.run.seed), KeepRecipe(recipe), LogDataCounts(data), progress, *callbacks],
+        callbacks=[SeedEachStep(recipe.run.seed), KeepRecipe(recipe), *own, progress, *callbacks],
         logger=[metrics, *build_loggers(recipe, plan.step)],
         plugins=plugins,
         enable_progress_bar=has_own_bar,
@@ -148,6 +179,11 @@ def _introduce(plan: Plan, model: K3, trainer: Trainer) -> None:
     copies = f"{trainer.world_size} × " if trainer.world_size > 1 else ""
     threads = f", threads: {torch.get_num_threads()}" if device.type == "cpu" else ""
     say("device", f"{copies}{device_name(device)}, {trainer.precision}{threads}")
+    if rl := plan.recipe.rl:
+        prompts = f"{data.batch_size * trainer.world_size:,} prompts × {rl.group_size} trajectories"
+        signal = f"teachers: {len(rl.teachers)}" if rl.teachers else f"τ = {rl.tau}" if rl.tau else "no budget rule"
+        say("training", f"{trainer.max_steps:,} steps, with {prompts} in flight; {signal}")
+        return
     rows = data.batch_size * trainer.accumulate_grad_batches * trainer.world_size
     pictures = ""
     if processor := plan.image_processor:

@@ -15,6 +15,7 @@ from k3lab.datamodules.shards import ShardWriter
 from k3lab.errors import UserError
 from k3lab.pretrained import read_pretrained
 from k3lab.runs.console import format_count, say
+from k3lab.runs.post_training import with_traces
 from k3lab.sweeps.design import Job
 from k3lab.sweeps.settings import SweepConfig
 from k3lab.vision import ImageProcessor
@@ -34,7 +35,8 @@ class SharedData:
 
     def __init__(self, variants: list[Job], config: SweepConfig, folder: Path) -> None:
         self._config, self._folder = config, folder
-        self._longest = {_key(job.recipe): job for job in sorted(variants, key=lambda job: job.trial.tokens)}
+        reading = [job for job in variants if not job.recipe.rl]  # RL samples its data
+        self._longest = {_key(job.recipe): job for job in sorted(reading, key=lambda job: job.trial.tokens)}
         self._prepared: dict[str, _Prepared] = {}
         for job in self._longest.values():
             _module(job.recipe).check()
@@ -43,6 +45,8 @@ class SharedData:
         self._prepared = {key: self._prepare(key, job) for key, job in self._longest.items()}
 
     def attach(self, job: Job) -> Job:
+        if job.recipe.rl:
+            return job
         prepared, data = self._prepared[_key(job.recipe)], job.recipe.data
         data = replace(data, tokenizer=prepared.tokenizer)
         if prepared.recall:
@@ -53,7 +57,7 @@ class SharedData:
         return replace(job, trial=trial, recipe=replace(job.recipe, data=data))
 
     def _prepare(self, key: str, job: Job) -> _Prepared:
-        recipe, file = job.recipe, job.recipe.data.tokenizer
+        recipe, file = job.recipe, with_traces(job.recipe).tokenizer
         inherited = recipe.run.init_from and read_pretrained(recipe.run.init_from, recipe.run.trust_code).tokenizer
         if not inherited and file is None:
             file = str(trained := self._folder / f"tokenizer-{key}.json")
@@ -89,7 +93,7 @@ class SharedData:
 def _key(recipe: Recipe) -> str:
     data = recipe.data
     reads = data.sources("train"), data.sources("val"), data.tokenizer, data.seq_len, data.max_image_patches
-    origin = reads, recipe.run.init_from, recipe.model.vocab_size, _processor(recipe)
+    origin = reads, recipe.tasks, recipe.run.init_from, recipe.model.vocab_size, _processor(recipe)
     return hashlib.sha256(repr(origin).encode()).hexdigest()[:8]
 
 
@@ -101,7 +105,7 @@ def _processor(recipe: Recipe) -> ImageProcessor | None:
 
 def _module(recipe: Recipe, tokenizer: Tokenizer | None = None) -> PackedDataModule:
     return PackedDataModule(
-        recipe.data, vocab_size=recipe.model.vocab_size, tokenizer=tokenizer, image_processor=_processor(recipe)
+        with_traces(recipe), vocab_size=recipe.model.vocab_size, tokenizer=tokenizer, image_processor=_processor(recipe)
     )
 
 

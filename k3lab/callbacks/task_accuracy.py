@@ -1,0 +1,65 @@
+"""Validation on tasks: accuracy and length at each effort, with transcripts to read."""
+
+import json
+from collections import Counter
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from k3lab.callbacks.common import k3_module, output_path
+from k3lab.datamodules.files import write_atomically
+from k3lab.rl import evaluation
+from k3lab.rl.budgets import Budgets
+from k3lab.rl.data import RolloutDataModule
+from k3lab.rl.problems import Problems
+from k3lab.rl.ranks import Ranks
+from k3lab.rl.sampler import Sampler
+from k3lab.rl.transcripts import transcript
+
+SHOWN = 4  # Transcripts for each task and effort.
+GROUPS_SHOWN = 2  # Of the latest training step.
+
+
+class TaskAccuracy(Callback):
+    """Logs `val/[EFFORT/[TASK/]]accuracy` and its kin, and writes `validation.jsonl` and `transcripts/`."""
+
+    def __init__(self, sampler: Sampler, problems: Problems) -> None:
+        self.sampler, self.problems = sampler, problems
+
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.sanity_checking:
+            return
+        data = trainer.datamodule  # type: ignore[attr-defined]
+        budgets, config = (data.budgets, data.config) if isinstance(data, RolloutDataModule) else (Budgets(), None)
+        ranks, own, texts, shown = Ranks(trainer.global_rank, trainer.world_size), [], [], Counter[tuple[str, str]]()
+        groups = list(ranks.share(evaluation.held_out_groups(self.problems)))
+        self.sampler.begin(trainer.global_step)
+        own += (evaluation.answer_of(group, budgets, config) for group in self.sampler.play(groups))
+        answers = sorted(answer for rank in ranks.gather(own) for answer in rank)
+        k3_module(pl_module).log_reduced(evaluation.validation_metrics(answers))
+        if not trainer.is_global_zero:
+            return
+
+        lines = "".join(json.dumps(answer._asdict()) + "\n" for answer in answers)
+        write_atomically(output_path(trainer, evaluation.FILE), lines)
+        for group in groups:  # The first problems, since the first to finish would be the shortest.
+            shown[group.name, group.effort] += 1
+            if shown[group.name, group.effort] <= SHOWN:
+                (member,) = group.members
+                outcome = f"lost ({member.lost})" if member.lost else f"task reward {member.reward:g}"
+                texts.append(transcript(group, member, self.sampler.tokenizer, outcome))
+        self._write(trainer, "val", texts)
+        if isinstance(data, RolloutDataModule):
+            self._write(trainer, "train", self._training_transcripts(data))
+
+    def _training_transcripts(self, data: RolloutDataModule) -> list[str]:
+        groups = list(dict.fromkeys(item.group for item in data.scored))[:GROUPS_SHOWN]
+        texts = []
+        for item in data.scored:
+            if item.group in groups:
+                outcome = f"reward {item.reward:g}" + ", over its budget" * item.overran
+                outcome += "" if data.teachers else f", advantage {item.advantage:+.3g}"
+                texts.append(transcript(item.group, item.member, self.sampler.tokenizer, outcome))
+        return texts
+
+    def _write(self, trainer: Trainer, kind: str, texts: list[str]) -> None:
+        write_atomically(output_path(trainer, f"transcripts/{kind}-{trainer.global_step:09d}.txt"), "\n".join(texts))

@@ -1,0 +1,1 @@
+"""Chains: recipes in stages that start from each other, such as a cold start, its experts and their student."""

@@ -1,0 +1,105 @@
+"""What the finished stages of a chain answered on held-out problems, and the comparisons that matter."""
+
+import json
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from scipy import stats
+
+from k3lab.chains.folder import ChainFolder
+from k3lab.config.files import read_yaml
+from k3lab.config.parse import parse
+from k3lab.errors import UserError
+from k3lab.rl import evaluation
+from k3lab.rl.budgets import Budgets
+from k3lab.rl.config import RLConfig
+from k3lab.rl.evaluation import Answer
+from k3lab.rl.rewards import overran
+from k3lab.runs.folder import RunFolder
+from k3lab.sweeps.statistics import LEVEL, Estimate, mean_interval
+
+
+@dataclass(frozen=True)
+class StageResult:
+    name: str
+    start: str | None  # The stage that it started from.
+    rl: RLConfig | None
+    budgets: Budgets
+    answers: dict[tuple[str, str], list[Answer]]  # By task and effort.
+
+    @property
+    def kind(self) -> str:
+        if self.rl is None:
+            return "cold start"
+        return "student" if self.rl.teachers else "no budget rule" if self.rl.tau is None else "expert"
+
+    def correct_in_budget(self, answer: Answer) -> bool:
+        """Under this stage's budget rule, whoever answered."""
+        return answer.correct and not overran(answer.length, self.budgets.of(answer.task, answer.problem), self.rl)
+
+
+class Comparison(NamedTuple):
+    task: str
+    effort: str
+    stage: str
+    against: str
+    accuracy: Estimate  # The stage's less the other's, paired by problem.
+
+
+def read_results(folder: ChainFolder) -> dict[str, StageResult]:
+    runs = {name: folder.run(name) for name in folder.read_stages()}
+    return {
+        name: _read_stage(name, run)
+        for name, run in runs.items()
+        if run.summary.exists() and (run.path / evaluation.FILE).exists()
+    }
+
+
+def accuracy(answers: list[Answer]) -> Estimate:
+    """With Wilson's interval."""
+    test = stats.binomtest(sum(answer.correct for answer in answers), len(answers))
+    return Estimate(test.statistic, *test.proportion_ci(LEVEL, method="wilson"))
+
+
+def length(answers: list[Answer]) -> Estimate:
+    return mean_interval(answer.length for answer in answers)
+
+
+def comparisons(results: dict[str, StageResult]) -> Iterator[Comparison]:
+    """An expert against its start, also with both held to its budget; a student against each teacher."""
+    for stage in results.values():
+        for task, effort in stage.answers if stage.rl else ():
+            assert stage.rl
+            taught_by = [teacher.model.name for teacher in stage.rl.teachers.values() if teacher.teaches(task, effort)]
+            other = results.get(taught_by[0] if taught_by else stage.start or "")
+            if other is None or (task, effort) not in other.answers:
+                continue
+            rules: dict[str, Callable[[Answer], bool]] = {other.name: lambda answer: answer.correct}
+            if stage.kind == "expert":
+                rules[f"{other.name}, overruns counted wrong"] = stage.correct_in_budget
+            for against, is_correct in rules.items():
+                theirs = {answer.problem: is_correct(answer) for answer in other.answers[task, effort]}
+                gains = [
+                    is_correct(own) - theirs[own.problem]
+                    for own in stage.answers[task, effort]
+                    if own.problem in theirs
+                ]
+                if gains:
+                    yield Comparison(task, effort, stage.name, against, mean_interval(gains))
+
+
+def _read_stage(name: str, run: RunFolder) -> StageResult:
+    recipe = read_yaml(run.recipe)  # Not resolved: that would import the user's tasks.
+    answers = defaultdict(list)
+    try:
+        for line in (run.path / evaluation.FILE).read_bytes().splitlines():
+            answer = Answer(**json.loads(line))
+            answers[answer.task, answer.effort].append(answer)
+    except (OSError, ValueError, TypeError) as error:
+        raise UserError(f"{run.path / evaluation.FILE} is no longer as the run wrote it ({error})") from error
+    source = parse(Path | None, recipe["run"]["init_from"])
+    rl = parse(RLConfig | None, recipe["rl"], "rl")
+    return StageResult(name, source and source.name, rl, Budgets.load(run.path), dict(answers))

@@ -1,0 +1,170 @@
+"""Run a chain to its end. Each stage is a process of its own, started once those that it needs have finished."""
+
+import json
+import os
+import signal
+from contextlib import ExitStack
+from dataclasses import dataclass
+from multiprocessing.connection import wait
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+from typing import Any
+
+from k3lab.chains.folder import ChainFolder
+from k3lab.chains.stages import Chain
+from k3lab.config.schema import Recipe
+from k3lab.datamodules.files import write_atomically
+from k3lab.errors import RunStopped, UserError
+from k3lab.runs.console import say
+from k3lab.runs.costs import estimate_costs
+from k3lab.runs.folder import RunFolder
+from k3lab.runs.plugins import check_plugins
+from k3lab.runs.post_training import build_problems
+from k3lab.runs.resume import is_finished, read_history
+from k3lab.runs.summary import read_summary
+from k3lab.sweeps.devices import Pool
+from k3lab.sweeps.launching import explain_exit, log_tail, noting_signals
+from k3lab.sweeps.processes import start_trial
+
+_POLL_SECONDS = 0.2
+
+
+def run_chain(chain: Chain, *, restart: bool = False) -> None:
+    """Raises `RunStopped` after a signal or a stage's failure, and `UserError` if a stage refused its recipe."""
+    folder, recipes = ChainFolder(chain.folder), chain.recipes()
+    folder.check_usable(list(recipes))
+    for recipe in recipes.values():
+        check_plugins(recipe)
+        build_problems(recipe)
+    with ExitStack() as held:
+        held.enter_context(RunFolder(folder.path).locked())
+        if restart and folder.manifest.exists():
+            say("restart", f"the earlier chain is now in {RunFolder(folder.path).set_aside()}")
+            held.enter_context(RunFolder(folder.path).locked())
+        left = _stages_left(chain, recipes, folder)
+        done = [name for name in recipes if name not in left]
+        say("chain", f"{folder.path}: {', '.join(recipes)}" + f"\nalready finished: {', '.join(done)}" * bool(done))
+        folder.write_stages(list(recipes))
+        if left:
+            folder.summary.unlink(missing_ok=True)
+            _Launcher(chain, recipes, left).run()
+        write_atomically(folder.summary, json.dumps(_summary(folder, list(recipes)), indent=2) + "\n")
+
+
+def _stages_left(chain: Chain, recipes: dict[str, Recipe], folder: ChainFolder) -> list[str]:
+    """A stage that builds on one which is to be trained further is out of date, and is set aside."""
+    left, outdated = [], []
+    for name, stage in chain.stages.items():
+        run = folder.run(name)
+        run.check_usable()
+        if stage.needs.intersection(left):
+            left.append(name)
+            outdated += [name] * run.holds_a_run
+        elif not ((history := read_history(run)) and is_finished(run, history, recipes[name])):
+            left.append(name)
+    for name in outdated:  # Only now, when no stage has been refused.
+        say("outdated", f"{name} built on a stage that has changed, and is now in {folder.run(name).set_aside()}")
+    return left
+
+
+def _summary(folder: ChainFolder, stages: list[str]) -> dict[str, Any]:
+    """The last stage's, with the others' validation as `val/STAGE/...`."""
+    summaries = {name: read_summary(folder.run(name)) or {} for name in stages}
+    earlier = {
+        f"val/{name}/{metric.removeprefix('val/')}": value
+        for name in stages[:-1]
+        for metric, value in summaries[name].items()
+        if metric.startswith("val/")
+    }
+    seconds = {name: summary["seconds"] for name, summary in summaries.items()}
+    return earlier | summaries[stages[-1]] | {"seconds": round(sum(seconds.values()), 1), "stage_seconds": seconds}
+
+
+@dataclass
+class _Running:
+    process: BaseProcess
+    log: Path
+    log_start: int
+    shown: int  # Bytes of the log.
+
+
+class _Launcher:
+    def __init__(self, chain: Chain, recipes: dict[str, Recipe], left: list[str]) -> None:
+        self.chain, self.recipes, self.folder = chain, recipes, ChainFolder(chain.folder)
+        self.waiting, self.running = list(left), dict[str, _Running]()
+        self.failures: dict[str, tuple[int, str]] = {}
+        accelerators = {recipes[name].trainer.get("accelerator", "auto") for name in left}
+        self.pool = Pool.visible(bool(accelerators & {"auto", "gpu", "cuda"}), chain.per_device)
+        if self.pool.has_gpus and (most := max(map(self._devices, left))) > len(self.pool.devices):
+            raise UserError(f"trainer.devices is {most}, and the number of visible GPUs is {len(self.pool.devices)}")
+
+    def run(self) -> None:
+        """After a first signal the running stages save, and a second kills them. A failure lets the others finish."""
+        passed_on = 0
+        with noting_signals() as signals:
+            try:
+                while self._start_ready(not signals):
+                    wait([one.process.sentinel for one in self.running.values()], _POLL_SECONDS)
+                    if len(signals) > passed_on:
+                        passed_on = len(signals)
+                        for one in self.running.values():
+                            one.process.terminate() if passed_on == 1 else one.process.kill()
+                    for name in list(self.running):
+                        self._follow(name)
+            finally:
+                for one in self.running.values():
+                    one.process.terminate()
+        again = "The same command continues the chain."
+        if signals:
+            raise RunStopped(f"Stopped by {signal.Signals(signals[0]).name}. {again}", 128 + signals[0])
+        for name, (status, reason) in self.failures.items():
+            if status == 2:
+                raise UserError(f"stages.{name}: {reason}")
+            raise RunStopped(f"The stage {name} failed: {reason} (see {self.folder.log(name)}). {again}")
+
+    def _start_ready(self, may_start: bool) -> bool:
+        """Returns whether anything is running."""
+        unfinished = {*self.waiting, *self.running, *self.failures}
+        ready = [name for name in self.waiting if may_start and not self.chain.stages[name].needs & unfinished]
+        at_once = min(self.pool.most_at_once, len(ready) + len(self.running))
+        for name in ready:
+            if len(self.running) < at_once:
+                self._start(name, at_once)
+        return bool(self.running)
+
+    def _start(self, name: str, at_once: int) -> None:
+        memory = sum(estimate_costs(self.recipes[name]).memory_bytes.values())
+        if (devices := self.pool.take(name, memory, self._devices(name))) is None:
+            return
+        threads = os.environ.get("OMP_NUM_THREADS", "")
+        share = max(1, self.pool.cores // at_once // self._devices(name))
+        variables = {"OMP_NUM_THREADS": threads if threads.isdecimal() else str(share)}
+        if self.pool.has_gpus:
+            variables["CUDA_VISIBLE_DEVICES"] = ",".join(str(device.name) for device in devices)
+        write_atomically(self.folder.recipe(name), self.recipes[name].to_yaml())
+        log = self.folder.log(name)
+        start = log.stat().st_size if log.exists() else 0
+        self.running[name] = _Running(start_trial(self.folder.recipe(name), log, variables), log, start, start)
+        self.waiting.remove(name)
+
+    def _follow(self, name: str) -> None:
+        """Show the stage's new lines under its name, and note if it has ended."""
+        one = self.running[name]
+        status = one.process.exitcode
+        if one.log.exists():
+            with one.log.open("rb") as file:
+                file.seek(one.shown)
+                new = file.read()
+            whole = new[: new.rfind(b"\n") + 1]
+            one.shown += len(whole)
+            for line in filter(str.strip, whole.decode(errors="replace").splitlines()):
+                say(name.ljust(max(map(len, self.recipes))), line, "bold magenta")
+        if status is not None:
+            del self.running[name]
+            self.pool.release(name)
+            if status:
+                self.failures[name] = status, explain_exit(status, log_tail(one.log, one.log_start))
+
+    def _devices(self, name: str) -> int:
+        devices = self.recipes[name].trainer.get("devices") or 1
+        return len(devices) if isinstance(devices, list) else devices if isinstance(devices, int) and devices > 0 else 1

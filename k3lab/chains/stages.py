@@ -1,0 +1,150 @@
+"""A recipe's `stages:` section, taken apart into one recipe for each stage."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from k3lab.config import files
+from k3lab.config.keys import RecipeError, UnknownKeyError
+from k3lab.config.merge import Layer, file_layers
+from k3lab.config.parse import parse
+from k3lab.config.recipe import Draft
+from k3lab.config.schema import Recipe
+from k3lab.config.text import is_null
+from k3lab.errors import UserError
+from k3lab.runs.inheritance import inherited_config
+
+Setting = tuple[tuple[str, ...], Any]
+
+_REFERENCE = re.compile(r"\$\{stage:\s*([^}]*?)\s*\}")
+_PER_DEVICE = "stages_per_device"
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    draft: Draft
+    needs: frozenset[str]  # The stages whose folders it names.
+
+
+@dataclass(frozen=True)
+class Chain:
+    folder: Path
+    stages: dict[str, Stage]
+    per_device: int | None  # None packs by memory and cores.
+
+    def recipes(self) -> dict[str, Recipe]:
+        """As they will be, so that a mistake in the last stage shows before the first is trained."""
+        recipes: dict[str, Recipe] = {}
+        for name, stage in self.stages.items():
+            try:
+                source = stage.draft.run().init_from
+                earlier = [recipe.model for recipe in recipes.values() if recipe.run.dir == source]
+                recipes[name] = stage.draft.resolve(earlier[0] if earlier else inherited_config(stage.draft))
+            except UserError as error:
+                raise UserError(f"stages.{name}: {error}") from error
+        return recipes
+
+
+def read_chain(draft: Draft) -> Chain:
+    """Each of these applies on top of the one before: what a stage extends, the chain's files, the stage's own
+    settings in them, the command line, and its settings for that stage."""
+    base, *written, typed = draft.layers
+    shared = [_without_stages(layer) for layer in (*written, typed)]
+    folder = replace(draft, layers=shared).run().dir
+    own: dict[str, list[Layer]] = {}
+    per_device = None
+    for layer in (*written, typed):
+        for name, settings in _by_stage(layer):
+            if layer is typed and name not in own:
+                raise UnknownKeyError(f"stages.{name}", own)
+            if settings is None:
+                own.pop(name, None)
+            else:
+                own.setdefault(name, []).append(Layer(layer.source, settings))
+        for path, value in layer.settings:
+            per_device = parse(int | None, value, _PER_DEVICE) if path == (_PER_DEVICE,) else per_device
+    if not own:
+        raise UserError("stages is empty")
+    if per_device is not None and per_device < 1:
+        raise UserError(f"{_PER_DEVICE} must be positive or null, not {per_device}")
+
+    stages: dict[str, Stage] = {}
+    for name, layers in own.items():
+        if not re.fullmatch(r"[\w-]{1,100}", name) or name.casefold() in map(str.casefold, stages):
+            raise UserError(f"stages.{name}: a stage names a folder, so use letters, digits, _ and -, each name once")
+        if any(path[:2] == ("run", "dir") for layer in layers for path in _paths(layer)):
+            raise UserError(f"stages.{name} sets run.dir, but its folder is {folder / name}")
+        settings = [Layer(layer.source, [s for s in layer.settings if s[0] != ("extends",)]) for layer in layers]
+        stack = [
+            *_extended(name, layers),
+            *shared[:-1],
+            *(layer for layer in settings if layer.source),
+            shared[-1],
+            *(layer for layer in settings if not layer.source),
+        ]
+        needs: set[str] = set()
+        stack = [Layer(x.source, [(p, _refer(v, name, stages, folder, needs)) for p, v in x.settings]) for x in stack]
+        placed = Layer("", [(("run", "dir"), str(folder / name))])
+        stages[name] = Stage(name, replace(draft, layers=[base, *stack, placed]), frozenset(needs))
+    return Chain(folder, stages, per_device)
+
+
+def _without_stages(layer: Layer) -> Layer:
+    return Layer(layer.source, [item for item in layer.settings if item[0][0] not in ("stages", _PER_DEVICE)])
+
+
+def _by_stage(layer: Layer) -> Iterator[tuple[str, list[Setting] | None]]:
+    """None removes the stage."""
+    for path, value in layer.settings:
+        if path[0] != "stages":
+            continue
+        if len(path) > 2:
+            yield path[1], [(path[2:], value)]
+            continue
+        for name, settings in {path[1]: value}.items() if path[1:] else _mapping(value, "stages").items():
+            if is_null(settings):
+                yield name, None
+            else:
+                entries = _mapping(settings, f"stages.{name}").items()
+                yield name, [(tuple(key.split(".")), item) for key, item in entries]
+
+
+def _mapping(value: Any, key: str) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise RecipeError(key, f"{key} must be a mapping, as in stages: {{first: {{extends: sft/cold-start}}}}")
+    return value
+
+
+def _paths(layer: Layer) -> Iterator[tuple[str, ...]]:
+    for path, value in layer.settings:
+        yield from [(*path, key) for key in value] if isinstance(value, dict) else [path]
+
+
+def _extended(stage: str, layers: list[Layer]) -> list[Layer]:
+    given = [(layer.source, value) for layer in layers for path, value in layer.settings if path == ("extends",)]
+    found: dict[str, Layer] = {}
+    for source, names in given[-1:]:
+        for name in parse(list[str] | None, names, f"stages.{stage}.extends") or ():
+            for layer in file_layers(files.find(name, beside=Path(source) if source else None)):
+                found.setdefault(layer.source, layer)
+    if any(path[0] == "stages" for layer in found.values() for path, _ in layer.settings):
+        raise UserError(f"stages.{stage} extends a chain, and a stage is a single run")
+    return list(found.values())
+
+
+def _refer(value: Any, stage: str, earlier: dict[str, Stage], folder: Path, needs: set[str]) -> Any:
+    """`value` with each `${stage:NAME}` replaced by that stage's folder, and noted in `needs`."""
+    if isinstance(value, dict):
+        return {key: _refer(item, stage, earlier, folder, needs) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_refer(item, stage, earlier, folder, needs) for item in value]
+    if not isinstance(value, str) or not (names := _REFERENCE.findall(value)):
+        return value
+    if unknown := [name for name in names if name not in earlier]:
+        before = f"Those are {', '.join(earlier)}" if earlier else "It is the first"
+        raise UserError(f"stages.{stage} refers to {unknown[0]}, which is not a stage before it. {before}")
+    needs.update(names)
+    return _REFERENCE.sub(lambda match: str(folder / match[1]), value)

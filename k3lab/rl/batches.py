@@ -1,0 +1,79 @@
+"""Trajectories as packed batches, and a model's log-probabilities of their sampled tokens."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate, chain
+from typing import Self
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from k3lab.datamodules import Batch
+from k3lab.model import K3, Context, Trace
+from k3lab.ops.documents import Documents
+from k3lab.rl.sampler import Sampler
+from k3lab.rl.trajectories import Segment
+
+LOGITS_PER_CHUNK = 2**26
+
+
+@dataclass(eq=False)
+class RolloutBatch(Batch):
+    """One row without padding, whose targets are the sampled tokens. The further fields are [targets], in order."""
+
+    places: Tensor = field(kw_only=True)  # In the row. Known on the host, so no step waits to count the mask.
+    sampled_log_probs: Tensor = field(kw_only=True)
+    ages: Tensor = field(kw_only=True)  # Optimizer steps since the token was drawn.
+    advantages: Tensor | None = None
+    teacher_log_probs: Tensor | None = None
+
+    def _map(self, move: Callable[[Tensor], Tensor]) -> Self:
+        moved = super()._map(move)
+        for name in ("places", "sampled_log_probs", "ages", "advantages", "teacher_log_probs"):
+            if (tensor := getattr(self, name)) is not None:
+                setattr(moved, name, move(tensor))
+        return moved
+
+
+def pack(segments: Sequence[Segment], sampler: Sampler) -> RolloutBatch:
+    """Without segments it is a scrap of padding, since every rank must take every step."""
+    sequences = [segment.sequence for segment in segments]
+    rows = [sequence.ids for sequence in sequences] or [[sampler.tokenizer.pad_id] * 2]
+    offsets = [0, *accumulate(map(len, rows))]
+    places = [start + place for start, segment in zip(offsets, segments, strict=False) for place in segment.places]
+    targets = torch.tensor(places, dtype=torch.int64)
+    ids = torch.tensor([list(chain(*rows))])
+    patches = [sequence.patches for sequence in sequences if sequence.patches is not None]
+    grids = [sequence.grid_thws for sequence in sequences if sequence.grid_thws is not None]
+    return RolloutBatch(
+        input_ids=ids,
+        loss_mask=torch.zeros_like(ids, dtype=torch.bool).index_fill_(1, targets, True),
+        token_mask=torch.full_like(ids, bool(segments), dtype=torch.bool),
+        document_offsets=torch.tensor(offsets),
+        pixel_values=torch.cat(patches) if patches else None,
+        grid_thws=torch.cat(grids) if grids else None,
+        normalize=sampler.image_processor.normalize if sampler.image_processor else None,
+        places=targets,
+        sampled_log_probs=torch.tensor([value for segment in segments for value in segment.log_probs]),
+        ages=sampler.version - torch.tensor([value for segment in segments for value in segment.versions]).long(),
+    )
+
+
+def target_log_probs(
+    model: K3, batch: RolloutBatch, distribution: Callable[[Tensor], Tensor], trace: Trace | None = None
+) -> Tensor:
+    """[targets]. `distribution` turns logits into log-probabilities, as the sampler's does."""
+    ids = batch.input_ids.flatten()
+    context = Context(Documents(batch.document_offsets, ids.device), batch.token_mask.flatten(), trace or Trace())
+    hidden, _ = model.backbone(model.embed(ids, model.encode_images(batch.pixel_values, batch.grid_thws)), context)
+
+    def chosen(states: Tensor, tokens: Tensor) -> Tensor:
+        return distribution(model.lm_head(states)).gather(1, tokens[:, None])[:, 0]
+
+    states, tokens = hidden.index_select(0, batch.places - 1), ids[batch.places]
+    size = max(1, LOGITS_PER_CHUNK // model.config.vocab_size)
+    if len(tokens) <= size:
+        return chosen(states, tokens)
+    chunks = zip(states.split(size), tokens.split(size), strict=True)
+    return torch.cat([checkpoint(chosen, *chunk, use_reentrant=False) for chunk in chunks])

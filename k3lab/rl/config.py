@@ -1,0 +1,100 @@
+"""The recipe's `rollouts`, `budgets` and `rl` sections. The report publishes no value for any of these."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from k3lab.errors import UserError
+
+Effort = Literal["low", "high", "max"]
+
+
+@dataclass(frozen=True)
+class RolloutConfig:
+    """How the model is sampled on tasks: to train, to validate and to estimate budgets alike."""
+
+    tasks: tuple[str, ...] | None = None  # Names in the recipe's `tasks`. None is all of them.
+    efforts: tuple[Effort, ...] = ("low", "high", "max")
+    problems: int = 1024  # Of each task, to train on.
+    val_problems: int = 256  # Of each task, held out.
+    temperature: float = 1.0
+    max_tokens: int | None = None  # Sampled over all of a trajectory's turns. `data.seq_len` bounds it in any case.
+    max_sequences: int = 256  # Decoded at once.
+    cache_tokens: int | None = None  # None sizes the cache by the device's memory.
+    timeout: float = 60.0  # Seconds for one call of an environment or a reward function.
+
+    def __post_init__(self) -> None:
+        _require_positive(self, "problems", "val_problems", "temperature", "max_tokens", "max_sequences")
+        _require_positive(self, "cache_tokens", "timeout")
+        for name in ("tasks", "efforts"):
+            if (names := getattr(self, name)) is not None and not 0 < len(names) == len(set(names)):
+                raise UserError(f"{name} must name at least one, and each once, not {list(names)}")
+
+
+@dataclass(frozen=True)
+class BudgetConfig:
+    """A problem's base budget is the `quantile` of the lengths of the correct ones among `samples` replies."""
+
+    samples: int = 8
+    quantile: float = 0.9
+
+    def __post_init__(self) -> None:
+        _require_positive(self, "samples")
+        if not 0 <= self.quantile <= 1:
+            raise UserError(f"quantile must lie between 0 and 1, not {self.quantile}")
+
+
+@dataclass(frozen=True)
+class Teacher:
+    model: Path  # A run folder, a checkpoint or a Hugging Face folder.
+    effort: Effort
+    tasks: tuple[str, ...] | None = None  # None is all of them.
+
+    def teaches(self, task: str, effort: str) -> bool:
+        return effort == self.effort and (self.tasks is None or task in self.tasks)
+
+
+@dataclass(frozen=True)
+class RLConfig:
+    group_size: int = 8  # K: trajectories for each prompt.
+    finish_share: float = 1.0  # λ: sampling halts once this share has finished. Below 1, rollouts are partial.
+    ratio_bounds: tuple[float, float] = (0.5, 2.0)  # α and β.
+    regularization: float = 0.01  # η, on the squared log-ratio.
+
+    tau: float | tuple[float, ...] | None = None  # A list is a curriculum in equal parts. None: no budget rule.
+    max_budget: int | None = None  # A cap on τ × the base budget.
+
+    teachers: dict[str, Teacher] = field(default_factory=dict)  # With any, their log-probabilities are the reward.
+    max_teacher_reward: float = 5.0  # R_max.
+
+    def __post_init__(self) -> None:
+        _require_positive(self, "group_size", "max_budget", "max_teacher_reward")
+        if not 0 < self.finish_share <= 1:
+            raise UserError(f"finish_share must be above 0 and at most 1, not {self.finish_share}")
+        if not 0 < self.ratio_bounds[0] < 1 < self.ratio_bounds[1]:
+            raise UserError(f"ratio_bounds must be positive and lie either side of 1, not {list(self.ratio_bounds)}")
+        if self.regularization < 0:
+            raise UserError(f"regularization must be 0 or more, not {self.regularization}")
+        if self.tau is not None and not (self._taus and min(self._taus) > 0):
+            raise UserError(f"tau must be a positive number, a list of them, or null, not {self.tau}")
+        if self.max_budget is not None and self.tau is None:
+            raise UserError("max_budget caps the budget rule, which needs rl.tau")
+        if self.teachers and self.tau is not None:
+            raise UserError("tau has no effect beside rl.teachers, whose log-probabilities are the only reward")
+        if not self.teachers and self.group_size < 2:
+            raise UserError("group_size must be at least 2: a trajectory is judged against its group's mean")
+
+    def limit(self, base_budget: float, progress: float = 1.0) -> float:
+        """The most tokens that escape the penalty, once the share `progress` of the run's steps is done."""
+        tau = self._taus[min(int(progress * len(self._taus)), len(self._taus) - 1)]
+        return tau * base_budget if self.max_budget is None else min(tau * base_budget, self.max_budget)
+
+    @property
+    def _taus(self) -> tuple[float, ...]:
+        return (self.tau,) if isinstance(self.tau, int | float) else tuple(self.tau or ())
+
+
+def _require_positive(config: object, *names: str) -> None:
+    for name in names:
+        if (value := getattr(config, name)) is not None and value <= 0:
+            raise UserError(f"{name} must be positive, not {value}")

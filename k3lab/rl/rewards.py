@@ -1,0 +1,58 @@
+"""From a finished group to what each member is paid: the task's reward, the judge's, and then the budget rule."""
+
+from collections import Counter
+from typing import NamedTuple
+
+from k3lab.rl.budgets import Budget
+from k3lab.rl.config import RLConfig
+from k3lab.rl.guard import Lost
+from k3lab.rl.judge import Candidate
+from k3lab.rl.objective import OVERRUN_REWARD, group_advantages
+from k3lab.rl.sampler import Sampler
+from k3lab.rl.trajectories import Group, Trajectory
+
+
+class Scored(NamedTuple):
+    group: Group
+    member: Trajectory
+    reward: float
+    overran: bool
+    advantage: float
+
+
+def overran(length: int, budget: Budget | None, config: RLConfig | None, progress: float = 1.0) -> bool:
+    if budget is None or config is None or config.tau is None:
+        return False
+    return length > config.limit(budget.tokens, progress)
+
+
+def score(
+    group: Group, budget: Budget | None, config: RLConfig, progress: float, shares: dict[Trajectory, float]
+) -> list[Scored]:
+    """Lost members are left out, of the mean too. `shares` are of the judge's comparisons, if there was a judge."""
+    members = group.scored
+    overruns = [overran(group.length(member), budget, config, progress) for member in members]
+    rewards = [
+        OVERRUN_REWARD if over else (member.reward or 0.0) + shares.get(member, 0.0)
+        for member, over in zip(members, overruns, strict=True)
+    ]
+    return [Scored(group, *row) for row in zip(members, rewards, overruns, group_advantages(rewards), strict=True)]
+
+
+def hold_tournament(
+    group: Group, budget: Budget | None, sampler: Sampler, counts: Counter[str]
+) -> dict[Trajectory, float]:
+    """Each member's share of wins. One that got no valid verdict is lost."""
+    members, judge = group.scored, group.task.judge
+    if judge is None or len(members) < 2:
+        return {}
+    shares: list[float | None] = [None] * len(members)
+    if not isinstance(context := sampler.opening(group), Lost):
+        candidates = [Candidate(member.response, len(sampler.tokenizer.encode(member.response))) for member in members]
+        standings = judge.play(context.messages, candidates, (budget and budget.response_tokens) or None)
+        shares = list(standings.rewards)
+        counts.update(standings.counts)
+    for member, share in zip(members, shares, strict=True):
+        if share is None:
+            member.reward, member.lost = None, "unjudged"
+    return {member: share for member, share in zip(members, shares, strict=True) if share is not None}

@@ -1,0 +1,216 @@
+"""Plays episodes: the engine writes replies, environments answer them, and trajectories record both."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor
+
+from k3lab.datamodules import DataError, Encoded, Reply, Tokenizer, encode_chat, encode_follow_up, parse_reply
+from k3lab.inference import Engine, Generation, Sampling
+from k3lab.model import K3
+from k3lab.rl.config import RolloutConfig
+from k3lab.rl.guard import Guard, Lost
+from k3lab.rl.tasks import Context, Step
+from k3lab.rl.trajectories import Group, Segment, Trajectory
+from k3lab.vision import ImageError, ImageProcessor
+
+log = logging.getLogger(__name__)
+
+WARNINGS_OF_A_KIND = 3
+
+
+class Sampler:
+    """Samples from the very `model` that is trained, on its device. No sequence grows beyond `seq_len` tokens."""
+
+    def __init__(
+        self,
+        model: K3,
+        tokenizer: Tokenizer,
+        image_processor: ImageProcessor | None,
+        config: RolloutConfig,
+        seq_len: int,
+    ) -> None:
+        self.model, self.tokenizer, self.image_processor = model, tokenizer, image_processor
+        self.config, self.seq_len = config, seq_len
+        self.version = 0
+        self._guard = Guard(timeout=config.timeout)
+        self._running: dict[int, tuple[Generation, Group, Trajectory]] = {}
+        self._warnings: Counter[str] = Counter()
+
+    @cached_property
+    def engine(self) -> Engine:
+        """Built on first use, by when the model is on its device."""
+        sizes: dict[str, Any] = {"max_sequences": self.config.max_sequences, "cache_tokens": self.config.cache_tokens}
+        return Engine(self.model, self.tokenizer, self.image_processor, **sizes)
+
+    @property
+    def running(self) -> int:
+        return len(self._running)
+
+    def log_probs(self, logits: Tensor) -> Tensor:
+        """The distribution that tokens are drawn from. The trainer uses it too."""
+        return self.engine.log_probs(logits, Sampling(temperature=self.config.temperature))
+
+    def begin(self, version: int) -> None:
+        """Take up the weights as they are now, and forget all that was cached under earlier ones."""
+        self.version = version
+        self.engine.refresh()
+
+    def start(self, group: Group) -> None:
+        """Queue the group's unfinished members, new or paused. The engine admits them as its cache allows."""
+        if not any(member.segments or member.finished for member in group.members):
+            self._open(group)
+        unfinished = [member for member in group.members if not member.finished]
+        if fresh := [member for member in unfinished if not member.output_tokens]:
+            samplings = [self._sampling(member) for member in fresh]
+            generations = self.engine.submit_group(fresh[0].segments[-1].sequence, samplings, keep=_has_turns(group))
+            for member, generation in zip(fresh, generations, strict=True):
+                self._running[id(generation)] = generation, group, member
+        for member in unfinished:
+            if member.output_tokens:
+                self._submit(group, member)
+
+    def step(self) -> list[Group]:
+        """One step of the engine. Returns the groups that it completed."""
+        touched, answering = {}, []
+        for generation in self.engine.step():
+            _, group, member = self._running.pop(id(generation))
+            touched[group] = None
+            reply = self._record_reply(generation, group, member)
+            if reply.complete and member.environment is not None:
+                answering.append(
+                    (generation, group, member, reply, self._guard.step(member.environment, reply.message))
+                )
+            else:  # cut off, or malformed
+                self._end(member, 0.0)
+        for generation, group, member, reply, pending in answering:
+            self._follow(generation, group, member, reply, pending.result())
+        return [group for group in touched if group.finished]
+
+    def pause(self) -> None:
+        """Stop what is running. Its tokens stay in its trajectory, and `start` goes on from them."""
+        for generation, _, member in self._running.values():
+            self.engine.cancel(generation)
+            member.segments[-1].add_sampled(generation.tokens, generation.log_probs, self.version)
+        self._running.clear()
+
+    def play(self, groups: Iterable[Group]) -> Iterator[Group]:
+        """Each group as it finishes. The next is opened only when the engine could take it."""
+        for group in groups:
+            self.start(group)
+            if group.finished:
+                yield group
+            while self.running >= 2 * self.config.max_sequences:
+                yield from self.step()
+        while self.running:
+            yield from self.step()
+
+    def opening(self, group: Group) -> Context | Lost:
+        """The group's prompt as messages, from an environment of its own."""
+        environment = group.new_environment()
+        try:
+            return self._guard.reset(environment).result()
+        finally:
+            environment.close()
+
+    def close(self) -> None:
+        self._guard.close()
+
+    def _open(self, group: Group) -> None:
+        resets = []
+        for member in group.members:
+            member.environment = group.new_environment()
+            resets.append(self._guard.reset(member.environment))
+        prompt: Encoded | Lost | None = None
+        for member, reset in zip(group.members, resets, strict=True):
+            if isinstance(context := reset.result(), Lost):
+                self._end(member, context)
+            elif isinstance(prompt := prompt or self._encode(context, group), Lost):
+                self._end(member, prompt)
+            else:
+                member.segments.append(Segment(prompt))
+                member.reply_start = len(prompt.ids)
+
+    def _encode(self, context: Context, group: Group) -> Encoded | Lost:
+        try:
+            prompt = encode_chat(
+                self.tokenizer, self.image_processor, context.messages, tools=context.tools, effort=group.effort
+            )
+        except (DataError, ImageError) as error:
+            return self._lose(group, "unreadable", str(error))
+        if len(prompt.ids) >= self.seq_len:
+            return self._lose(group, "too_long", f"its prompt has {len(prompt.ids):,} tokens; raise data.seq_len")
+        return prompt
+
+    def _record_reply(self, generation: Generation, group: Group, member: Trajectory) -> Reply:
+        segment = member.segments[-1]
+        segment.add_sampled(generation.tokens, generation.log_probs, self.version)
+        reply = parse_reply(self.tokenizer, segment.sequence.ids[member.reply_start :], group.effort)
+        member.turns += 1
+        member.thinking_tokens += reply.thinking_tokens
+        member.response = reply.response
+        return reply
+
+    def _follow(
+        self, generation: Generation, group: Group, member: Trajectory, reply: Reply, step: Step | Lost
+    ) -> None:
+        """End the episode, or append what the environment said and ask for the next reply."""
+        if isinstance(step, Lost):
+            return self._end(member, step)
+        if step.reward is not None or member.turns >= group.task.max_turns:
+            return self._end(member, float(step.reward or 0))
+        more = self._encode(step.context, group) if step.context else self._encode_observations(step, reply, group)
+        if isinstance(more, Lost):
+            return self._end(member, more)
+        if step.context:
+            member.segments.append(Segment(more))
+        else:
+            member.segments[-1].sequence = member.segments[-1].sequence.then(more)
+        member.reply_start = len(member.segments[-1].sequence.ids)
+        if self._allowance(member) < 1:
+            return self._end(member, 0.0)
+        if step.context:
+            return self._submit(group, member)
+        generation = self.engine.follow_up(generation, more, self._sampling(member), keep=True)
+        self._running[id(generation)] = generation, group, member
+        return None
+
+    def _encode_observations(self, step: Step, reply: Reply, group: Group) -> Encoded | Lost:
+        try:
+            return encode_follow_up(self.tokenizer, self.image_processor, reply, step.observations, effort=group.effort)
+        except (DataError, ImageError) as error:
+            return self._lose(group, "unreadable", str(error))
+
+    def _submit(self, group: Group, member: Trajectory) -> None:
+        generation = self.engine.submit(member.segments[-1].sequence, self._sampling(member), keep=_has_turns(group))
+        self._running[id(generation)] = generation, group, member
+
+    def _sampling(self, member: Trajectory) -> Sampling:
+        # A draw depends on the seed and the position, and each segment's positions start again.
+        return Sampling(self._allowance(member), self.config.temperature, seed=member.seed + len(member.segments))
+
+    def _allowance(self, member: Trajectory) -> int:
+        room = self.seq_len - len(member.segments[-1].sequence.ids)
+        return room if self.config.max_tokens is None else min(room, self.config.max_tokens - member.output_tokens)
+
+    def _lose(self, group: Group, kind: Any, detail: str) -> Lost:
+        self._warnings[kind] += 1
+        if self._warnings[kind] <= WARNINGS_OF_A_KIND:
+            log.warning("A sample of %s is lost: %s", group.problem.id, detail)
+        return Lost(kind, detail)
+
+    def _end(self, member: Trajectory, outcome: float | Lost) -> None:
+        if isinstance(outcome, Lost):
+            member.lost = outcome.kind
+        else:
+            member.reward = outcome
+        if member.environment is not None:
+            member.environment.close()
+            member.environment = None
+
+
+def _has_turns(group: Group) -> bool:
+    return group.task.max_turns > 1

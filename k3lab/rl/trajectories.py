@@ -1,0 +1,101 @@
+"""What a rollout leaves: token ids exactly as the sampler saw them, and how each sampled one was drawn."""
+
+from dataclasses import dataclass, field, fields
+from typing import Any, Self
+
+import numpy as np
+
+from k3lab.datamodules import Encoded
+from k3lab.rl.tasks import Environment, Problem, Task
+
+
+@dataclass
+class Segment:
+    """One context. Ids are only ever appended to it, and what is recorded of a token is never recomputed."""
+
+    sequence: Encoded
+    places: list[int] = field(default_factory=list)  # Of the sampled tokens among the ids.
+    log_probs: list[float] = field(default_factory=list)
+    versions: list[int] = field(default_factory=list)  # The optimizer steps behind the policy that drew each.
+
+    def add_sampled(self, tokens: list[int], log_probs: list[float], version: int) -> None:
+        start = len(self.sequence.ids)
+        self.places += range(start, start + len(tokens))
+        self.log_probs += log_probs
+        self.versions += [version] * len(tokens)
+        self.sequence = self.sequence.then(tokens)
+
+
+@dataclass(eq=False)
+class Trajectory:
+    seed: int
+    segments: list[Segment] = field(default_factory=list)  # Several if the environment rewrote the context.
+    reply_start: int = 0  # Where the latest reply begins in the last segment.
+    turns: int = 0
+    thinking_tokens: int = 0
+    response: str = ""  # What the latest reply shows the user.
+    reward: float | None = None  # The task's own, once the episode is over.
+    lost: str | None = None  # Why there will be none.
+    environment: Environment | None = None  # While the episode lasts.
+
+    @property
+    def finished(self) -> bool:
+        return self.reward is not None or self.lost is not None
+
+    @property
+    def correct(self) -> bool:
+        return self.reward is not None and self.reward >= 1
+
+    @property
+    def output_tokens(self) -> int:
+        return sum(len(segment.places) for segment in self.segments)
+
+    def state_dict(self) -> dict[str, Any]:
+        state = {item.name: getattr(self, item.name) for item in fields(self)}
+        state["segments"] = [vars(segment) | {"sequence": tuple(segment.sequence)} for segment in self.segments]
+        state["environment"] = None if self.environment is None else self.environment.state_dict()
+        return state
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any], group: "Group") -> Self:
+        segments = [Segment(**saved | {"sequence": Encoded(*saved["sequence"])}) for saved in state["segments"]]
+        trajectory = cls(**state | {"segments": segments, "environment": None})
+        if state["environment"] is not None:
+            trajectory.environment = group.new_environment()
+            trajectory.environment.load_state_dict(state["environment"])
+        return trajectory
+
+
+@dataclass(eq=False)
+class Group:
+    """Trajectories that answer one prompt."""
+
+    name: str  # The task's, in the recipe.
+    task: Task
+    problem: Problem
+    effort: str
+    seed: int
+    members: list[Trajectory] = field(default_factory=list)
+
+    def with_members(self, count: int) -> Self:
+        self.members = [Trajectory(derive_seed(self.seed, index)) for index in range(count)]
+        return self
+
+    @property
+    def finished(self) -> bool:
+        return all(member.finished for member in self.members)
+
+    @property
+    def scored(self) -> list[Trajectory]:
+        return [member for member in self.members if member.reward is not None]
+
+    def new_environment(self) -> Environment:
+        return self.task.environment(self.problem, self.seed)
+
+    def length(self, member: Trajectory) -> int:
+        """T, which the budget bounds: thinking for a general task, and all output for an agent's."""
+        return member.thinking_tokens if self.task.counts == "thinking" else member.output_tokens
+
+
+def derive_seed(*numbers: int) -> int:
+    return int(np.random.SeedSequence([len(numbers), *numbers]).generate_state(1, np.uint64)[0] >> np.uint64(1))

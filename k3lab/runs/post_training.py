@@ -1,0 +1,109 @@
+"""What a recipe's `tasks` add to its run: traces to learn from, validation by sampling, budgets, and RL."""
+
+import hashlib
+import inspect
+import json
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from k3lab.config.parse import to_plain
+from k3lab.config.schema import Recipe, traces_count
+from k3lab.datamodules import DataConfig, Tokenizer
+from k3lab.datamodules.builtin import cache_folder
+from k3lab.errors import UserError
+from k3lab.model import ModelConfig
+from k3lab.rl import tasks as built_in_tasks
+from k3lab.rl.budgets import Budgets
+from k3lab.rl.data import RolloutDataModule
+from k3lab.rl.problems import Problems
+from k3lab.rl.ranks import Ranks
+from k3lab.rl.sampler import Sampler
+from k3lab.rl.tasks import Task, write_cold_start
+from k3lab.rl.teachers import Teachers, read_teacher
+from k3lab.runs.console import format_duration, say
+from k3lab.runs.plugins import instantiate
+
+
+def build_tasks(recipe: Recipe) -> dict[str, Task]:
+    for name, plugin in recipe.tasks.items():
+        if not issubclass(plugin.load_class(), Task):
+            raise UserError(f"tasks.{name}: {plugin.class_path} is not a k3lab.rl.tasks.Task")
+    return instantiate(recipe.tasks, "tasks")
+
+
+def build_problems(recipe: Recipe) -> Problems:
+    return Problems(build_tasks(recipe), recipe.rollouts)
+
+
+def with_traces(recipe: Recipe) -> DataConfig:
+    """The recipe's data, with the shards of each `traces:COUNT` written to the cache and named in its place."""
+    data, folders = recipe.data, []
+
+    def written(pattern: str) -> str:
+        if (count := traces_count(pattern)) is None:
+            return pattern
+        folders.append(_write_traces(recipe, count))
+        return str(folders[-1])
+
+    splits = {
+        split: {
+            name: replace(source, shards=[written(pattern) for pattern in source.patterns])
+            for name, source in data.sources(split).items()
+        }
+        for split in ("train", "val")
+    }
+    if not folders:
+        return data
+    only_traces = all(traces_count(p) for source in data.sources("train").values() for p in source.patterns)
+    tokenizer = data.tokenizer or (str(folders[0] / "tokenizer.json") if only_traces else None)
+    return replace(data, train=splits["train"], val=splits["val"] or None, tokenizer=tokenizer)
+
+
+def _write_traces(recipe: Recipe, count: int) -> Path:
+    tasks = list(build_tasks(recipe).values())
+    code = {*Path(built_in_tasks.__file__).parent.rglob("*.py"), *(Path(inspect.getfile(type(t))) for t in tasks)}
+    origin = json.dumps([to_plain(recipe.tasks), count]).encode() + b"".join(map(Path.read_bytes, sorted(code)))
+    folder = cache_folder() / f"traces-{hashlib.sha256(origin).hexdigest()[:12]}"
+    write_cold_start(tasks, folder, count)
+    return folder
+
+
+def check_teachers(recipe: Recipe, student: ModelConfig, tokenizer: Tokenizer) -> None:
+    assert recipe.rl
+    for name, teacher in recipe.rl.teachers.items():
+        read_teacher(name, teacher, student, tokenizer, recipe.run.trust_code)
+
+
+def inherited_budgets(recipe: Recipe) -> Budgets:
+    """Those stored with `run.init_from`, so that every stage after a cold start has the cold start's."""
+    source = recipe.run.init_from
+    assert source
+    return Budgets.load(source.parent.parent if source.is_file() else source)
+
+
+def rollout_data(recipe: Recipe, sampler: Sampler, problems: Problems, budgets: Budgets) -> RolloutDataModule:
+    assert recipe.rl
+    named = recipe.rl.teachers
+    return RolloutDataModule(
+        sampler,
+        problems,
+        recipe.rl,
+        prompts=recipe.data.batch_size,
+        budgets=budgets,
+        budget_config=recipe.budgets,
+        teachers=Teachers(named, sampler.model.config, sampler.tokenizer, recipe.run.trust_code) if named else None,
+        seed=recipe.run.seed,
+    )
+
+
+def store_budgets(recipe: Recipe, sampler: Sampler, problems: Problems, ranks: Ranks) -> float:
+    """After a cold start. Returns the seconds that it took."""
+    budgets, started = Budgets(), time.monotonic()
+    count = len(budgets.missing(problems))
+    budgets.estimate_missing(sampler, problems, recipe.budgets, ranks)
+    if ranks.rank == 0:
+        budgets.save(recipe.run.dir)
+    seconds = time.monotonic() - started
+    say("budgets", f"of {count:,} problems, from {recipe.budgets.samples} samples each, in {format_duration(seconds)}")
+    return seconds
