@@ -1,10 +1,12 @@
 """Segments to token ids, the same way for training and for generation."""
 
 import io
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,8 +15,17 @@ from torch import Tensor
 from k3lab.datamodules.documents import Document, Item
 from k3lab.datamodules.errors import DataError
 from k3lab.datamodules.headers import upright_size
-from k3lab.datamodules.rendering import Segment, Special, render, render_chat, render_document, render_reply_prefix
-from k3lab.datamodules.samples import EFFORTS, Media, Message, Sample
+from k3lab.datamodules.rendering import (
+    Segment,
+    Special,
+    render,
+    render_chat,
+    render_document,
+    render_follow_up,
+    render_reply_prefix,
+)
+from k3lab.datamodules.replies import Reply
+from k3lab.datamodules.samples import EFFORTS, VIDEO_EXTENSIONS, Media, Message, Sample
 from k3lab.datamodules.tokenizer import MEDIA_BEGIN, MEDIA_CONTENT, MEDIA_END, Tokenizer
 from k3lab.vision import Frame, ImageProcessor, open_image, read_video
 from k3lab.vision.images import ImageSource
@@ -27,8 +38,22 @@ class Encoded(NamedTuple):
     """A prompt. `processor.normalize(patches)` gives the model's `pixel_values`."""
 
     ids: list[int]
-    patches: Tensor | None  # uint8 [patches, 3, p, p]
-    grid_thws: Tensor | None
+    patches: Tensor | None = None  # uint8 [patches, 3, p, p]
+    grid_thws: Tensor | None = None
+
+    def then(self, more: "Encoded | Sequence[int]") -> "Encoded":
+        """This prompt followed by another, or by token ids."""
+        if not isinstance(more, Encoded):
+            more = Encoded(list(more))
+        return Encoded(
+            [*self.ids, *more.ids], _joined(self.patches, more.patches), _joined(self.grid_thws, more.grid_thws)
+        )
+
+
+def _joined(first: Tensor | None, second: Tensor | None) -> Tensor | None:
+    if first is None or second is None:
+        return second if first is None else first
+    return torch.cat([first, second])
 
 
 class _Block(NamedTuple):
@@ -148,32 +173,70 @@ def encode_prompt(
     tokenizer: Tokenizer,
     processor: ImageProcessor | None,
     text: str,
-    images: Sequence[ImageSource] = (),
+    images: Sequence[ImageSource | Media] = (),
     effort: str | None = None,
     chat: bool = False,
 ) -> Encoded:
-    """The pictures and then the text, exactly as a training sample would begin.
+    """The pictures or videos and then the text, exactly as a training sample would begin.
 
     Plainly, the model continues the text: after a picture and no text comes its caption. With `chat`, they are
     a user's message that the model answers. An `effort` implies `chat`, and lets the model think first.
     """
+    parts: list[str | Media] = [*map(as_media, images), text]
+    if chat or effort is not None:
+        return encode_chat(tokenizer, processor, [Message("user", parts)], effort=effort)
+    return _encoded(Encoder(tokenizer, processor), render_document(parts))
+
+
+def encode_chat(
+    tokenizer: Tokenizer,
+    processor: ImageProcessor | None,
+    messages: Sequence[Message],
+    *,
+    tools: Sequence[dict[str, Any]] = (),
+    effort: str | None = None,
+) -> Encoded:
+    """A conversation, up to the first token of the assistant's next reply. With an `effort`, it thinks first."""
+    if not messages:
+        raise DataError("the conversation is empty")
+    return _before_reply(Encoder(tokenizer, processor), render_chat(messages, tools, effort), effort)
+
+
+def encode_follow_up(
+    tokenizer: Tokenizer,
+    processor: ImageProcessor | None,
+    reply: Reply,
+    messages: Sequence[Message],
+    *,
+    effort: str | None = None,
+) -> Encoded:
+    """Only what stands between `reply` and the next one, so that sampled tokens are never encoded again."""
+    return _before_reply(Encoder(tokenizer, processor), render_follow_up(reply.message, messages, effort), effort)
+
+
+def _before_reply(encoder: Encoder, segments: Iterable[Segment], effort: str | None) -> Encoded:
     if effort is not None and effort not in EFFORTS:
         raise DataError(f"effort must be one of {', '.join(EFFORTS)}, got {effort!r}")
-    encoder = Encoder(tokenizer, processor)
-    parts: list[str | Media] = [*(_as_media(image) for image in images), text]
-    if chat or effort:
-        segments = [*render_chat([Message("user", parts)], effort=effort), *render_reply_prefix(effort)]
-    else:
-        segments = list(render_document(parts))
+    return _encoded(encoder, [*segments, *render_reply_prefix(effort)])
+
+
+def _encoded(encoder: Encoder, segments: Iterable[Segment]) -> Encoded:
     document = encoder.encode_segments(segments)
     if not document.items:
-        return Encoded(document.ids.tolist(), None, None)
+        return Encoded(document.ids.tolist())
     grids = torch.tensor([item.grid for item in document.items])
     return Encoded(document.ids.tolist(), torch.cat(encoder.patchify(document.items)), grids)
 
 
-def _as_media(image: ImageSource) -> Media:
-    """Uncompressed TIFF is quick to write and keeps every pixel, transparency included."""
+def as_media(source: ImageSource | Media) -> Media:
+    """A picture from a path, bytes or a PIL image; or a video, from a path that ends as videos do."""
+    if isinstance(source, Media):
+        return source
+    if isinstance(source, str | os.PathLike) and (extension := Path(source).suffix[1:].lower()) in VIDEO_EXTENSIONS:
+        try:
+            return Media(Path(source).read_bytes(), extension)
+        except OSError as error:
+            raise DataError(f"cannot read the video {source}: {error.strerror}") from None
     file = io.BytesIO()
-    open_image(image).save(file, "TIFF")
+    open_image(source).save(file, "TIFF")  # Quick to write, and keeps every pixel, transparency included.
     return Media(file.getvalue(), "tiff")

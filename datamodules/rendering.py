@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from enum import Enum
+from itertools import islice
 from typing import Any, NamedTuple
 
 from k3lab.datamodules.errors import DataError
@@ -58,7 +59,16 @@ def render_chat(
     if effort:
         instruction = f"Think before you answer, with thinking_effort={effort}."
         yield from _segments(_message([instruction], role="system", type="thinking-effort"), False)
-    for message, attributes in _with_attributes(messages):
+    yield from _render_messages(_with_attributes(messages), effort)
+
+
+def render_follow_up(reply: Message, messages: Sequence[Message], effort: str | None) -> Iterator[Segment]:
+    """`messages` as they stand after `reply`, whose calls their tool results answer."""
+    return _render_messages(islice(_with_attributes([reply, *messages]), 1, None), effort)
+
+
+def _render_messages(messages: Iterable[tuple[Message, dict[str, str]]], effort: str | None) -> Iterator[Segment]:
+    for message, attributes in messages:
         if message.role == "assistant":
             yield from render_reply_prefix(effort)
             yield from _segments(_reply(message, thinks=effort is not None), message.is_target)
@@ -82,8 +92,12 @@ def _call(call: ToolCall, index: int) -> list[Value]:
     arguments = []
     for key, value in call.arguments.items():
         text = value if isinstance(value, str) else _compact(value)
-        arguments += _element("argument", [text], key=key, type=_JSON_TYPES.get(type(value), "null"))
+        arguments += _element("argument", [text], key=key, type=json_type(value))
     return _element("call", arguments, tool=call.name, index=str(index))
+
+
+def json_type(value: Any) -> str:
+    return _JSON_TYPES.get(type(value), "null")
 
 
 def _with_attributes(messages: Sequence[Message]) -> Iterator[tuple[Message, dict[str, str]]]:

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 import rich
+import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from matplotlib.figure import Figure
 from PIL import Image, ImageOps
@@ -18,7 +19,8 @@ from rich.text import Text
 from k3lab.callbacks.common import k3_module, output_path, save_figure
 from k3lab.datamodules import CaptionedImage, PackedDataModule, encode_prompt
 from k3lab.errors import UserError
-from k3lab.inference import Generator, Sampling
+from k3lab.inference import Engine, Sampling
+from k3lab.model import K3
 
 PROMPTS_AT_ONCE = 64
 THUMBNAIL_SIDE = 18  # In characters.
@@ -63,14 +65,14 @@ class SampleCaptions(Callback):
         if not self._samples or trainer.sanity_checking:
             return
         module, tokenizer, processor = k3_module(pl_module), self._data.tokenizer, self._data.image_processor
-        generator = Generator(module.model, tokenizer, processor)
+        engine = Engine(
+            module.model, tokenizer, processor, dtype=_compute_dtype(trainer, module.model), cuda_graphs=False
+        )
         captions: list[Caption] = []
         for start in range(0, len(self._samples), PROMPTS_AT_ONCE):
             samples = self._samples[start : start + PROMPTS_AT_ONCE]
             prompts = [encode_prompt(tokenizer, processor, "", [sample.image]) for sample in samples]
-            with trainer.precision_plugin.forward_context():
-                replies = generator.generate(prompts, self.sampling)
-            captions += map(Caption, samples, map(tokenizer.decode, replies))
+            captions += map(Caption, samples, (reply.text for reply in engine.generate(prompts, self.sampling)))
 
         if scores := [caption.correct for caption in captions if caption.correct is not None]:
             module.log_reduced({"val/caption_accuracy": sum(scores) / len(scores)})
@@ -81,6 +83,13 @@ class SampleCaptions(Callback):
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if self._shown:
             _print(self._shown)
+
+
+def _compute_dtype(trainer: Trainer, model: K3) -> torch.dtype:
+    weight = model.lm_head.weight
+    with trainer.precision_plugin.forward_context():
+        mixed = torch.is_autocast_enabled(weight.device.type)
+        return torch.get_autocast_dtype(weight.device.type) if mixed else weight.dtype
 
 
 def names_all(text: str, keywords: Iterable[object]) -> bool:

@@ -1,48 +1,130 @@
-"""`k3lab generate`: continue a prompt, or describe a picture."""
+"""`k3lab generate`: continue a prompt, describe a picture or a video, or answer a message."""
 
 import argparse
+import json
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from k3lab.cli.model_arguments import add_model_argument
 from k3lab.errors import UserError
+
+if TYPE_CHECKING:
+    from k3lab.datamodules import Reply, Tokenizer
+    from k3lab.inference import Generation
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_argument(parser)
     parser.add_argument("--prompt", default="", metavar="TEXT", help="the text to continue; it follows the pictures")
-    parser.add_argument("--image", action="append", default=[], metavar="FILE", help="a picture; may be repeated")
+    parser.add_argument(
+        "--image", "--video", action="append", default=[], metavar="FILE", help="a picture or a video; may be repeated"
+    )
     parser.add_argument("--chat", action="store_true", help="send the prompt as a user's message, for a chat model")
     parser.add_argument("--effort", choices=["low", "high", "max"], help="as --chat, and think first")
+    parser.add_argument("--system", metavar="TEXT", help="as --chat, after this system message")
+    parser.add_argument("--tools", type=Path, metavar="FILE", help="as --chat, with a JSON list of tool declarations")
     parser.add_argument("--max-new-tokens", type=int, default=128, metavar="N", help="default: %(default)s")
     parser.add_argument("--temperature", type=float, default=0.0, help="default: 0, the likeliest token")
+    parser.add_argument("--top-k", type=int, metavar="K", help="draw among the K likeliest tokens")
+    parser.add_argument("--top-p", type=float, default=1.0, metavar="P", help="draw among the likeliest that hold P")
     parser.add_argument("--seed", type=int, default=0, help="for a temperature above 0")
+    parser.add_argument("--stop", action="append", default=[], metavar="TEXT", help="end before it; may be repeated")
+    parser.add_argument("--json", action="store_true", help="print one object, with tokens and log-probabilities")
     parser.add_argument("--trust-code", action="store_true", help="import the layer classes that the model names")
 
 
 def run(args: argparse.Namespace) -> None:
     if not args.prompt and not args.image:
         raise UserError("the prompt is empty: give --prompt TEXT, --image FILE, or both")
+    tools = _read_tools(args.tools) if args.tools else []
+    chat = bool(args.chat or args.effort or args.system or args.tools)
 
     import torch
 
-    from k3lab.datamodules import encode_prompt
-    from k3lab.inference import Generator, Sampling
+    from k3lab.datamodules import Message, as_media, encode_chat, encode_prompt
+    from k3lab.inference import Engine, Sampling
     from k3lab.pretrained import read_pretrained
 
-    sampling = Sampling(args.max_new_tokens, args.temperature, args.seed)
+    sampling = Sampling(args.max_new_tokens, args.temperature, args.seed, args.top_k, args.top_p, args.stop)
+    media = [as_media(file) for file in args.image]
     pretrained = read_pretrained(args.model, args.trust_code)
     tokenizer, processor = pretrained.tokenizer, pretrained.image_processor
     if tokenizer is None:
         raise UserError(f"{args.model} has no tokenizer.json, so text cannot be turned into its tokens")
-    prompt = encode_prompt(tokenizer, processor, args.prompt, args.image, args.effort, args.chat)
+    if chat:
+        messages = [
+            *([Message("system", [args.system])] if args.system else []),
+            Message("user", [*media, args.prompt]),
+        ]
+        prompt = encode_chat(tokenizer, processor, messages, tools=tools, effort=args.effort)
+    else:
+        prompt = encode_prompt(tokenizer, processor, args.prompt, media)
 
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    generator = Generator(pretrained.build().to(device), tokenizer, processor)
-    tokens, shown = [], ""
-    with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
-        for _, token in generator.stream([prompt], sampling):
-            tokens.append(token)
-            # A character can span tokens; until its last byte comes, it decodes as U+FFFD.
-            text = tokenizer.decode(tokens).rstrip("\ufffd")
-            print(text[len(shown) :], end="", flush=True)
-            shown = text
-    print(tokenizer.decode(tokens)[len(shown) :])
+    engine = Engine(pretrained.build().to("cuda" if torch.cuda.is_available() else "cpu"), tokenizer, processor)
+    if args.json:
+        (generation,) = engine.generate([prompt], sampling)
+        print(json.dumps(_as_json(generation, _reply(generation, tokenizer, args.effort) if chat else None)))
+    elif chat:
+        _print_reply(engine.stream(prompt, sampling), tokenizer, args.effort)
+    else:
+        shown = ""
+        for generation in engine.stream(prompt, sampling):
+            shown = _print_more(generation.text, shown, sys.stdout)
+        print()
+
+
+def _read_tools(file: Path) -> list[dict[str, Any]]:
+    try:
+        tools = json.loads(file.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise UserError(f"cannot read the tools in {file}: {error}") from None
+    if not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
+        raise UserError(f"{file} must hold a JSON list with an object for each tool")
+    return tools
+
+
+def _reply(generation: "Generation", tokenizer: "Tokenizer", effort: str | None) -> "Reply":
+    """The reply, as far as the generation's text goes: that leaves out a stop string, and what may become one."""
+    from dataclasses import replace
+
+    from k3lab.datamodules import parse_reply
+
+    reply = parse_reply(tokenizer, generation.tokens, effort)
+    if not generation.sampling.stop:
+        return reply
+    text, whole = generation.text, tokenizer.decode(generation.tokens)
+    start = (
+        whole.find("<|open|>response<|sep|>", len(reply.reasoning)) + len("<|open|>response<|sep|>") if effort else 0
+    )
+    return replace(reply, reasoning=reply.reasoning[: len(text)], response=reply.response[: max(0, len(text) - start)])
+
+
+def _print_reply(stream: Iterable["Generation"], tokenizer: "Tokenizer", effort: str | None) -> None:
+    """The response and the tool calls go to standard output; the thinking and any remark go to standard error."""
+    thought = said = ""
+    for generation in stream:
+        reply = _reply(generation, tokenizer, effort)
+        ended = bool(reply.reasoning and (reply.response or generation.finish_reason))
+        thought = _print_more(reply.reasoning + "\n" * ended, thought, sys.stderr)
+        said = _print_more(reply.response, said, sys.stdout)
+    print()
+    for call in reply.tool_calls:
+        print(json.dumps({"tool": call.name, "arguments": call.arguments}, ensure_ascii=False))
+    if reply.error:
+        print(f"The reply is not in the chat format ({reply.error}). Was the model tuned on chats?", file=sys.stderr)
+    elif generation.finish_reason == "length":
+        print(f"The reply was cut off after {len(generation.tokens)} tokens; see --max-new-tokens.", file=sys.stderr)
+
+
+def _print_more(text: str, shown: str, file: Any) -> str:
+    print(text[len(shown) :], end="", file=file, flush=True)
+    return text
+
+
+def _as_json(generation: "Generation", reply: "Reply | None") -> dict[str, Any]:
+    from dataclasses import asdict
+
+    fields = {name: getattr(generation, name) for name in ("text", "tokens", "log_probs", "finish_reason")}
+    return {**fields, "prompt_tokens": len(generation.prompt.ids), **({"reply": asdict(reply)} if reply else {})}

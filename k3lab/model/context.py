@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from k3lab.model.cache import Cache
+from k3lab.model.cache import Continuation
 from k3lab.ops.documents import Documents
+from k3lab.ops.routing import Routing
 
 
 class ExpertCounts(NamedTuple):
@@ -24,6 +25,9 @@ class Trace:
     expert_counts: dict[nn.Module, ExpertCounts] | None = None  # By router.
     max_logits: dict[nn.Module, Tensor] | None = None  # By MLA layer: [heads].
     depth_weights: list[Tensor] | None = None  # By AttnRes site: [tokens, sources].
+    routing: dict[nn.Module, Routing] | None = None  # By router.
+    # By MLA layer, in a pass without a cache: both [tokens, heads, content + shared].
+    queries_and_keys: dict[nn.Module, tuple[Tensor, Tensor]] | None = None
 
 
 @dataclass(frozen=True)
@@ -31,4 +35,4 @@ class Context:
     documents: Documents
     token_mask: Tensor | None = None  # [tokens], false at padding, which statistics leave out.
     trace: Trace = field(default_factory=Trace)
-    cache: Cache | None = None
+    cache: Continuation | None = None

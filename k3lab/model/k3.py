@@ -65,7 +65,8 @@ class K3(nn.Module):
         features = self.encode_images(pixel_values, grid_thws)
         if features is not None:
             self._check_placeholders(ids, features)
-        context = Context(Documents(offsets, ids.device), trace=trace or Trace(), cache=cache)
+        documents = Documents(offsets, ids.device)
+        context = Context(documents, trace=trace or Trace(), cache=cache.continued_by(documents) if cache else None)
         hidden, _ = self.backbone(self.embed(ids, features), context)
         logits = self.lm_head(hidden)
         if attention_mask is not None:

@@ -48,21 +48,37 @@ class KimiDeltaAttention(nn.Module):
         q, k, v, beta, decay, gate = project(
             x, self.q_proj, self.k_proj, self.v_proj, self.b_proj, self.f_a_proj, first_gate_proj
         )
-        q, k, v = self.q_conv1d(q, context), self.k_conv1d(k, context), self.v_conv1d(v, context)
+        q, k, v = self._convolve(q, k, v, context)
         decay, gate = self.f_b_proj(decay), gate if full_rank else self.g_proj(gate)
         q, k, v, decay, gate = (t.unflatten(-1, (self.num_heads, self.head_dim)) for t in (q, k, v, decay, gate))
 
-        cache = context.cache
+        cache, precise = context.cache, torch.promote_types(q.dtype, torch.float32)
         out, state = kda(
             *(q, k, v, decay, beta, self.A_log, self.dt_bias, context.documents),
             lower_bound=self.lower_bound,
-            initial_state=cache.states.get(self) if cache else None,
+            initial_state=cache.load(self, self.state_shape, precise) if cache else None,
             return_final_state=cache is not None,
         )
         if cache and state is not None:
-            cache.states[self] = state
+            cache.store(self, state)
         out = gated_rms_norm(out, gate, self.o_norm.weight, self.o_norm.eps)
         return project(out.flatten(1), self.o_proj)[0]
+
+    @property
+    def state_shape(self) -> tuple[int, int, int]:
+        return self.num_heads, self.head_dim, self.head_dim
+
+    @property
+    def filters(self) -> Tensor:
+        """The three convolutions as one, over q, k and v side by side."""
+        return torch.cat([self.q_conv1d.weight, self.k_conv1d.weight, self.v_conv1d.weight])
+
+    def _convolve(self, q: Tensor, k: Tensor, v: Tensor, context: Context) -> tuple[Tensor, ...]:
+        if context.cache is None:
+            return self.q_conv1d(q, context), self.k_conv1d(k, context), self.v_conv1d(v, context)
+        filters = self.filters
+        history = context.cache.window(self.q_conv1d, torch.cat([q, k, v], -1), filters.size(-1) - 1)
+        return tuple(part[history.new] for part in short_conv(history.rows, filters, history.documents).chunk(3, -1))
 
 
 class ShortConvolution(nn.Module):
@@ -74,10 +90,7 @@ class ShortConvolution(nn.Module):
         self.weight = nn.Parameter(torch.empty(channels, 1, kernel_size).uniform_(-bound, bound))
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        if context.cache is None:
-            return short_conv(x, self.weight, context.documents)
-        history = context.cache.extend(self, x, context.documents, keep=self.weight.size(-1) - 1)
-        return short_conv(history.rows, self.weight, history.documents)[history.new]
+        return short_conv(x, self.weight, context.documents)
 
 
 def _initial_decay_bias(channels: int) -> Tensor:

@@ -6,8 +6,7 @@ from torch import Tensor, nn
 from k3lab.model.config import ModelConfig
 from k3lab.model.context import Context
 from k3lab.model.layers import RMSNorm, linear
-from k3lab.ops.attention import causal_attention, sigmoid_gate
-from k3lab.ops.documents import Documents
+from k3lab.ops.attention import causal_attention, continued_attention, sigmoid_gate
 from k3lab.ops.projections import project, project_up
 
 LATENT_NORM_EPS = 1e-6  # Fixed in the official code, whatever rms_norm_eps says.
@@ -44,36 +43,48 @@ class GatedMLA(nn.Module):
         q_latent, compressed, *gate = project(x, self.q_a_proj, self.kv_a_proj_with_mqa, *gate_proj)
         q = project_up(self.q_a_layernorm(q_latent), self.q_proj).unflatten(-1, (self.num_heads, -1))
 
-        if context.cache is None:
-            out = self._attend(q, compressed, context)
-        else:
-            history = context.cache.extend(self, compressed, context.documents)
-            q = q.new_zeros(len(history.rows), *q.shape[1:]).index_copy(0, history.new, q)
-            out = self._attend(q, history.rows, Context(history.documents))[history.new]
+        latent, shared_key = compressed.split([self.latent_dim, self.shared_dim], dim=-1)
+        if self.rope_theta is not None:
+            q, shared_key = self.rotated(q, shared_key, (context.cache or context.documents).positions)
+        out = self._attend(q, self.kv_a_layernorm(latent), shared_key, context).flatten(1)
         return project(sigmoid_gate(out, *gate) if gate else out, self.o_proj)[0]
 
-    def _attend(self, q: Tensor, compressed: Tensor, context: Context) -> Tensor:
-        latent, shared_key = compressed.split([self.latent_dim, self.shared_dim], dim=-1)
-        kv = project_up(self.kv_a_layernorm(latent), self.kv_b_proj).unflatten(-1, (self.num_heads, -1))
-        if self.rope_theta is not None:
-            q_content, q_shared = q.split([self.content_dim, self.shared_dim], dim=-1)
-            q = torch.cat([q_content, rotate(q_shared, context.documents, self.rope_theta)], dim=-1)
-            shared_key = rotate(shared_key[:, None], context.documents, self.rope_theta)[:, 0]
+    def _attend(self, q: Tensor, latent: Tensor, shared_key: Tensor, context: Context) -> Tensor:
+        documents, cache, trace = context.documents, context.cache, context.trace
+        if cache is not None:
+            history = cache.extend(self, torch.cat([latent, shared_key], -1))
+            if cache.past.any():
+                latent, shared_key = history.rows.split([self.latent_dim, self.shared_dim], dim=-1)
+                return continued_attention(q, self._expand(latent), shared_key, documents, history.documents)
 
-        seen = context.trace.max_logits
+        kv, seen = self._expand(latent), trace.max_logits
         out, max_logits = causal_attention(
-            q, kv, shared_key, context.documents, max_logits=seen is not None, token_mask=context.token_mask
+            q, kv, shared_key, documents, max_logits=seen is not None, token_mask=context.token_mask
         )
         if seen is not None and max_logits is not None:
             seen[self] = max_logits
-        return out.flatten(1)
+        if trace.queries_and_keys is not None:
+            shared_keys = shared_key[:, None].expand(-1, self.num_heads, -1)
+            trace.queries_and_keys[self] = q, torch.cat([kv[..., : self.content_dim], shared_keys], -1)
+        return out
+
+    def _expand(self, latent: Tensor) -> Tensor:
+        """[tokens, heads, content + value]: each head's content key and value."""
+        return project_up(latent, self.kv_b_proj).unflatten(-1, (self.num_heads, -1))
+
+    def rotated(self, q: Tensor, shared_key: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """The RoPE baseline turns the shared key, and the part of each query that meets it."""
+        assert self.rope_theta is not None
+        q_content, q_shared = q.split([self.content_dim, self.shared_dim], dim=-1)
+        q = torch.cat([q_content, rotate(q_shared, positions, self.rope_theta)], dim=-1)
+        return q, rotate(shared_key[:, None], positions, self.rope_theta)[:, 0]
 
 
-def rotate(x: Tensor, documents: Documents, theta: float) -> Tensor:
-    """RoPE on [tokens, heads, channels]: adjacent channels form a pair, and positions restart in each document."""
+def rotate(x: Tensor, positions: Tensor, theta: float) -> Tensor:
+    """RoPE on [tokens, heads, channels]: adjacent channels form a pair."""
     dtype = torch.promote_types(x.dtype, torch.float32)
     frequencies = theta ** -(torch.arange(0, x.size(-1), 2, device=x.device, dtype=dtype) / x.size(-1))
-    angles = documents.positions[:, None, None] * frequencies
+    angles = positions[:, None, None] * frequencies
     cos, sin = angles.cos(), angles.sin()
     a, b = x[..., 0::2], x[..., 1::2]
     return torch.stack([a * cos - b * sin, a * sin + b * cos], dim=-1).flatten(-2).to(x.dtype)

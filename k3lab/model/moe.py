@@ -56,6 +56,8 @@ class Router(nn.Module):
         routing = route(x, self.weight, self.bias, self.top_k, renormalize=self.renormalize, scale=self.scale)
         if (counts := context.trace.expert_counts) is not None:
             counts[self] = ExpertCounts(*count_routing(routing, self.bias, context.token_mask, NUM_BINS))
+        if context.trace.routing is not None:
+            context.trace.routing[self] = routing
         return routing
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
@@ -69,6 +71,8 @@ class Router(nn.Module):
 
 class Experts(nn.Module):
     """Every routed expert's SiTU-GLU, stacked so that they run as grouped matrix products."""
+
+    fusable = True  # `forward` only applies the three matrices, so decoding may read them itself.
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()

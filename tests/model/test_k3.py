@@ -4,7 +4,6 @@ from torch.testing import assert_close
 
 from k3lab.model import K3, Cache, ModelError, Trace
 from k3lab.model.mla import rotate
-from k3lab.ops.documents import Documents
 from tests.model.helpers import PLACEHOLDER, VARIANTS, VISION, random_ids, toy_config, toy_model
 
 every_variant = pytest.mark.parametrize("settings", VARIANTS.values(), ids=VARIANTS)
@@ -50,17 +49,28 @@ def test_padding_anywhere_changes_no_logit():
         assert_close(padded[row, real], model(ids[row, real][None]).logits[0])
 
 
-def test_the_cache_follows_the_sequences_that_are_kept():
-    model, ids, cache = toy_model().double(), random_ids(3, 12), Cache()
-    model(ids[:, :8], cache=cache)
-    cache.select([2, 0])
-    assert_close(model(ids[[2, 0], 8:], cache=cache).logits, model(ids[[2, 0]]).logits[:, 8:])
+def test_a_cache_refuses_another_number_of_sequences():
+    model, cache = toy_model(), Cache()
+    model(random_ids(3, 4), cache=cache)
+    with pytest.raises(ModelError, match="holds 3 sequences, but this call has 2"):
+        model(random_ids(2, 4), cache=cache)
+
+
+def test_traced_queries_and_keys_are_those_that_the_layer_attends_with():
+    model, trace, seen = toy_model(mla_use_output_gate=False).double(), Trace(queries_and_keys={}, routing={}), {}
+    mla = model.backbone.sublayers[2]
+    mla.kv_b_proj.register_forward_hook(lambda _, __, kv: seen.update(v=kv.unflatten(1, (2, -1))[..., 8:]))
+    mla.o_proj.register_forward_pre_hook(lambda _, inputs: seen.update(out=inputs[0]))
+    model(random_ids(1, 18), trace=trace)
+    q, k, v = (x.transpose(0, 1) for x in (*trace.queries_and_keys[mla], seen["v"]))
+    out = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+    assert_close(out.transpose(0, 1).flatten(1), seen["out"])
+    assert [routing.experts.shape for routing in trace.routing.values()] == [(18, 2)] * 2
 
 
 def test_rope_makes_logits_depend_on_distance_alone():
     q, k = torch.randn(2, 1, 1, 8, dtype=torch.float64).expand(2, 10, 1, 8)
-    documents = Documents.from_lengths([10])
-    logits = rotate(q, documents, 100.0)[:, 0] @ rotate(k, documents, 100.0)[:, 0].T
+    logits = rotate(q, torch.arange(10), 100.0)[:, 0] @ rotate(k, torch.arange(10), 100.0)[:, 0].T
     assert_close(logits[1:, 1:], logits[:-1, :-1])
     assert (logits[0, 0] - logits[1, 0]).abs() > 1e-3
 

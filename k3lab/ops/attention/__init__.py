@@ -1,5 +1,6 @@
 """MLA's causal attention within packed documents, and its output gate."""
 
+from k3lab.ops.attention.continued import continued_attention
 from k3lab.ops.attention.interface import causal_attention, sigmoid_gate
 
-__all__ = ["causal_attention", "sigmoid_gate"]
+__all__ = ["causal_attention", "continued_attention", "sigmoid_gate"]

@@ -1,0 +1,274 @@
+"""The one way to generate: requests come and go, and each step serves all that are running."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from k3lab.datamodules import Encoded, Tokenizer
+from k3lab.errors import UserError
+from k3lab.inference.decoder import Decoder
+from k3lab.inference.generation import Generation
+from k3lab.inference.modes import evaluating
+from k3lab.inference.prefill import Prefiller, Score
+from k3lab.inference.sampling import Sampling, distribution, draw, tabulate, truncates
+from k3lab.inference.scheduler import Scheduler
+from k3lab.model import K3, Cache, ModelConfig
+from k3lab.model.cache import PAGE, pages_for
+from k3lab.vision import ImageProcessor
+
+HOST_CACHE_BYTES = 4 * 2**30
+
+
+class Engine:
+    """Continuous batching over a model's own weights, on the device where they are. One thread drives it.
+
+    Args:
+        max_sequences: how many run at once; the rest wait.
+        cache_tokens: the most tokens that MLA's pages may hold. By default, what fits in half of a GPU's free memory,
+            or in 4 GiB elsewhere. Memory is taken only as it is needed.
+        prefill_tokens: prompt tokens in one step; longer prompts are fed in chunks.
+        dtype: of the computation. By default bfloat16 on CUDA, and that of the weights elsewhere.
+        cuda_graphs: whether decoding on a GPU replays captured graphs.
+    """
+
+    def __init__(
+        self,
+        model: K3,
+        tokenizer: Tokenizer,
+        image_processor: ImageProcessor | None = None,
+        *,
+        max_sequences: int = 256,
+        cache_tokens: int | None = None,
+        prefill_tokens: int = 4096,
+        dtype: torch.dtype | None = None,
+        cuda_graphs: bool = True,
+    ) -> None:
+        limits = {"max_sequences": max_sequences, "cache_tokens": cache_tokens, "prefill_tokens": prefill_tokens}
+        for name, value in limits.items():
+            if value is not None and value < 1:
+                raise UserError(f"{name} must be at least 1, got {value}")
+        self.model, self.tokenizer, self.image_processor = model, tokenizer, image_processor
+        self.device, self.dtype = model.lm_head.weight.device, _compute_dtype(model.lm_head.weight, dtype)
+        self.version = 0
+        with torch.inference_mode(False):  # A trainer differentiates through `log_probs`.
+            ids = torch.arange(model.config.vocab_size, device=self.device)
+            self.banned = (ids >= tokenizer.vocab_size) | model.is_placeholder(ids)
+
+        cache = Cache(pages_for(cache_tokens or _affordable_tokens(model.config, self.dtype, self.device)))
+        self._cached, self._cuda_graphs = model.supports_cache, cuda_graphs
+        self._scheduler = Scheduler(cache, max_sequences, prefill_tokens, chunked=self._cached)
+        self._prefiller = Prefiller(model, image_processor, prefill_tokens)
+        self._decoder: Decoder | None = None
+        self._note_weights()
+
+    def generate(
+        self, prompts: Sequence[Encoded], sampling: Sampling | Sequence[Sampling] | None = None
+    ) -> list[Generation]:
+        """Finish every prompt, with one `sampling` for all or one for each."""
+        samplings = sampling if isinstance(sampling, Sequence) else [sampling or Sampling()] * len(prompts)
+        if len(samplings) != len(prompts):
+            raise UserError(f"{len(prompts)} prompts need as many samplings, got {len(samplings)}")
+        generations: list[Generation] = []
+        try:
+            generations.extend(map(self.submit, prompts, samplings))
+            for generation in generations:
+                while not generation.finish_reason:
+                    self.step()
+        finally:
+            for generation in generations:
+                self.cancel(generation)
+        return generations
+
+    def stream(self, prompt: Encoded, sampling: Sampling | None = None) -> Iterator[Generation]:
+        """The same generation again each time that it has grown. Closing the iterator cancels it."""
+        self._check(prompt, sampling or Sampling())
+        return self._stream(prompt, sampling)
+
+    def _stream(self, prompt: Encoded, sampling: Sampling | None) -> Iterator[Generation]:
+        generation, seen, finished = self.submit(prompt, sampling), 0, False
+        try:
+            while not finished:
+                while len(generation.tokens) == seen and not generation.finish_reason:
+                    self.step()
+                seen, finished = len(generation.tokens), generation.finish_reason is not None
+                yield generation
+        finally:
+            self.cancel(generation)
+
+    def score(self, sequences: Sequence[Encoded], lengths: Sequence[int]) -> list[Score]:
+        """How likely the last `lengths[i]` tokens of each sequence are."""
+        if len(lengths) != len(sequences):
+            raise UserError(f"{len(sequences)} sequences need as many lengths, got {len(lengths)}")
+        for sequence, length in zip(sequences, lengths, strict=True):
+            self._prefiller.check(sequence, 0)
+            if not 0 <= length < len(sequence.ids):
+                raise UserError(f"cannot score the last {length} of {len(sequence.ids)} tokens: one must come before")
+        with torch.inference_mode(), self._evaluating():
+            return self._prefiller.score(sequences, lengths)
+
+    def submit(self, prompt: Encoded, sampling: Sampling | None = None, *, keep: bool = False) -> Generation:
+        """Queue a prompt for `step`. With `keep`, its state outlives it for `follow_up`, as long as there is room."""
+        return self._add(prompt, [sampling or Sampling()], keep)[0]
+
+    def submit_group(self, prompt: Encoded, samplings: Sequence[Sampling], *, keep: bool = False) -> list[Generation]:
+        """Several samples that share one prefill of their prompt. Give each its own seed."""
+        return self._add(prompt, samplings, keep)
+
+    def follow_up(
+        self, generation: Generation, more: Encoded, sampling: Sampling | None = None, *, keep: bool = False
+    ) -> Generation:
+        """The next turn: a finished generation's sequence, then `more`. Kept state is not computed again."""
+        if not generation.finish_reason:
+            raise UserError("only a finished generation can be followed up")
+        return self._add(generation.sequence.then(more), [sampling or Sampling()], keep, after=generation)[0]
+
+    def step(self) -> list[Generation]:
+        """Draw a token for each running sequence, then feed a chunk of waiting prompts. Returns those that finished."""
+        finished: list[Generation] = []
+        with torch.inference_mode(), torch.autocast(self.device.type, enabled=False):
+            try:
+                self._decode(finished)
+                self._prefill(finished)
+            except BaseException:  # A half-updated cache must not be used, but no request need be lost.
+                self._scheduler.reset()
+                raise
+        return finished
+
+    def cancel(self, generation: Generation) -> None:
+        """End it where it stands. Its tokens stay."""
+        if generation in self._scheduler.running or generation in self._scheduler.waiting:
+            generation.finish_reason = "cancelled"
+            self._scheduler.remove(generation)
+
+    @torch.inference_mode()
+    def refresh(self) -> None:
+        """Take up weights that have changed. Unfinished generations keep their tokens, and are fed again."""
+        self._scheduler.reset()
+        if self._decoder:
+            with torch.autocast(self.device.type, enabled=False):
+                self._decoder.refresh()
+        self._note_weights()
+        self.version += 1
+
+    def release(self) -> None:
+        """As `refresh`, and give up the memory of the cache, the graphs and the rearranged weights until needed."""
+        self._decoder = None
+        self.refresh()
+        self._scheduler.cache = Cache(self._scheduler.cache.max_pages)
+
+    @property
+    def waiting(self) -> int:
+        return len(self._scheduler.waiting)
+
+    @property
+    def unfinished(self) -> int:
+        return self.waiting + len(self._scheduler.running)
+
+    @property
+    def cache_use(self) -> float:
+        """From 0 to 1: the share in use of the pages or of the seats, whichever is fuller."""
+        scheduler, cache = self._scheduler, self._scheduler.cache
+        return max(1 - cache.free_pages / cache.max_pages, len(scheduler.running) / scheduler.max_sequences)
+
+    def log_probs(self, logits: Tensor, sampling: Sampling) -> Tensor:
+        """The distribution that `sampling` draws from, for `logits` [tokens, vocabulary]. It is differentiable."""
+        settings = tabulate([sampling], np.zeros(1))
+        for_each = torch.from_numpy(settings).to(logits.device).expand(len(logits), -1)
+        return distribution(logits, self.banned, for_each, truncates(settings))
+
+    def _check(self, prompt: Encoded, sampling: Sampling) -> None:
+        self._prefiller.check(prompt, sampling.max_new_tokens)
+        if len(prompt.ids) + sampling.max_new_tokens > (room := self._scheduler.cache.max_pages * PAGE):
+            raise UserError(
+                f"{len(prompt.ids)} prompt tokens and {sampling.max_new_tokens} new ones exceed the cache's {room} "
+                "tokens; raise cache_tokens"
+            )
+
+    def _add(
+        self, prompt: Encoded, samplings: Sequence[Sampling], keep: bool, after: Generation | None = None
+    ) -> list[Generation]:
+        if samplings:
+            self._check(prompt, max(samplings, key=lambda sampling: sampling.max_new_tokens))
+        members = [Generation(prompt, sampling, self.tokenizer, keep and self._cached) for sampling in samplings]
+        self._scheduler.add(prompt, members, after)
+        return members
+
+    def _decode(self, finished: list[Generation]) -> None:
+        scheduler = self._scheduler
+        if scheduler.waiting and self._weight_edits() != self._edits:
+            self.refresh()
+        slots = scheduler.plan_decode()
+        if not (running := list(scheduler.running)):
+            return
+        settings = tabulate([generation.sampling for generation in running], scheduler.cache.lengths[slots] + 1)
+        if self._cached:
+            if self._decoder is None:
+                self._decoder = Decoder(self.model, scheduler.cache, self.banned, self.dtype, self._cuda_graphs)
+            drawn = self._decoder([generation.tokens[-1] for generation in running], slots, settings)
+        else:
+            with self._evaluating():
+                logits = self._prefiller.recompute([generation.sequence for generation in running])
+            scheduler.cache.advance(slots, 1)
+            drawn = self._draw(logits, settings)
+        self._record(running, *drawn, finished)
+
+    def _prefill(self, finished: list[Generation]) -> None:
+        scheduler = self._scheduler
+        if not (pieces := scheduler.plan_prefill()):
+            return
+        if not self._cached:
+            scheduler.cache.advance(*np.array([(request.slot, count) for request, count in pieces]).T)
+        with self._evaluating():
+            logits = self._prefiller.next_logits(pieces, scheduler.cache if self._cached else None)
+        scheduler.start()
+        rows = {
+            member: row
+            for row, (request, _) in enumerate(pieces)
+            for member in request.members
+            if member in scheduler.running
+        }
+        if rows:
+            positions = np.array([pieces[row][0].fed for row in rows.values()])
+            settings = tabulate([generation.sampling for generation in rows], positions)
+            self._record(list(rows), *self._draw(logits[list(rows.values())], settings), finished)
+
+    def _draw(self, logits: Tensor, settings: np.ndarray) -> tuple[Tensor, Tensor]:
+        return draw(logits, self.banned, torch.from_numpy(settings).to(self.device), truncates(settings))
+
+    def _record(self, running: list[Generation], tokens: Tensor, log_probs: Tensor, finished: list[Generation]) -> None:
+        for generation, token, log_prob in zip(running, tokens.tolist(), log_probs.tolist(), strict=True):
+            if generation._append(token, log_prob):
+                self._scheduler.remove(generation)
+                finished.append(generation)
+
+    def _evaluating(self) -> AbstractContextManager[None]:
+        return evaluating(self.model, self.dtype, self.device)
+
+    def _note_weights(self) -> None:
+        self._weights = [x for x in (*self.model.parameters(), *self.model.buffers()) if not x.is_inference()]
+        self._edits = self._weight_edits()
+
+    def _weight_edits(self) -> int:
+        """PyTorch counts each tensor's in-place changes, so a forgotten `refresh` is noticed at the next prompt."""
+        return sum([weight._version for weight in self._weights])
+
+
+def _compute_dtype(weight: Tensor, asked: torch.dtype | None) -> torch.dtype:
+    if asked is None:
+        autocasts = weight.is_cuda and weight.dtype == torch.float32 and torch.cuda.is_bf16_supported(False)
+        return torch.bfloat16 if autocasts else weight.dtype
+    if asked != weight.dtype and not (weight.dtype == torch.float32 and asked in (torch.bfloat16, torch.float16)):
+        raise UserError(f"weights in {weight.dtype} cannot compute in {asked}; load the model in that dtype")
+    return asked
+
+
+def _affordable_tokens(config: ModelConfig, dtype: torch.dtype, device: torch.device) -> int:
+    memory = HOST_CACHE_BYTES
+    if device.type == "cuda":
+        idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        memory = (torch.cuda.mem_get_info(device)[0] + idle) // 2
+    layers = max(1, sum(mixer != "kda" for mixer in config.mixers))
+    return max(PAGE, memory // (layers * (config.kv_lora_rank + config.qk_rope_head_dim) * dtype.itemsize))

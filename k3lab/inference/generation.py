@@ -1,0 +1,72 @@
+"""One sequence as the engine writes it: tokens, their log-probabilities, and text that only ever grows."""
+
+from typing import Literal
+
+from k3lab.datamodules import Encoded, Tokenizer
+from k3lab.inference.sampling import Sampling
+
+_PARTIAL_CHARACTER = "\ufffd"
+
+
+class Generation:
+    """A handle that the engine appends to.
+
+    Attributes:
+        tokens: the new tokens, with the stop token that ended them.
+        log_probs: of each, in the distribution that it was drawn from.
+        finish_reason: None while it waits or runs.
+    """
+
+    def __init__(self, prompt: Encoded, sampling: Sampling, tokenizer: Tokenizer, keep: bool = False) -> None:
+        self.prompt, self.sampling, self.keep = prompt, sampling, keep
+        self.tokens: list[int] = []
+        self.log_probs: list[float] = []
+        self.finish_reason: Literal["stop", "length", "cancelled"] | None = None
+        self._tokenizer = tokenizer
+        self._stop_ids = tokenizer.stop_ids if sampling.stop_ids is None else sampling.stop_ids
+        # The first `_read` tokens spell `_settled`. Decoding resumes from `_context`, a little before them, since
+        # some tokenizers spell a text's first token differently.
+        self._settled, self._context, self._read = "", 0, 0
+
+    def __repr__(self) -> str:
+        return f"Generation(text={self.text!r}, tokens={len(self.tokens)}, finish_reason={self.finish_reason!r})"
+
+    @property
+    def sequence(self) -> Encoded:
+        return self.prompt.then(self.tokens)
+
+    @property
+    def text(self) -> str:
+        """Without the stop token or stop string. Until the end, what may become a stop string is held back."""
+        text, stop = self._spell(), self.sampling.stop
+        if found := [at for string in stop if (at := text.find(string)) >= 0]:
+            return text[: min(found)]
+        if self.finish_reason:
+            return text
+        begun = [size for string in stop for size in range(1, len(string)) if text.endswith(string[:size])]
+        return text[: len(text) - max(begun, default=0)]
+
+    def _append(self, token: int, log_prob: float) -> bool:
+        """Whether that was the last token."""
+        self.tokens.append(token)
+        self.log_probs.append(log_prob)
+        if token in self._stop_ids or (self.sampling.stop and self._spells_stop()):
+            self.finish_reason = "stop"
+        elif len(self.tokens) >= self.sampling.max_new_tokens:
+            self.finish_reason = "length"
+        return self.finish_reason is not None
+
+    def _spells_stop(self) -> bool:
+        searched, text = len(self._settled), self._spell()
+        return any(text.find(string, max(0, searched - len(string))) >= 0 for string in self.sampling.stop)
+
+    def _spell(self) -> str:
+        end = len(self.tokens) - bool(self.tokens and self.tokens[-1] in self._stop_ids)
+        if end == self._read:
+            return self._settled
+        known = self._tokenizer.decode(self.tokens[self._context : self._read])
+        new = self._tokenizer.decode(self.tokens[self._context : end])[len(known) :]
+        if new.endswith(_PARTIAL_CHARACTER) and not self.finish_reason:
+            return self._settled + new.rstrip(_PARTIAL_CHARACTER)
+        self._settled, self._context, self._read = self._settled + new, self._read, end
+        return self._settled

@@ -1,0 +1,190 @@
+"""Passes over many tokens of each sequence, through the model's own forward: prompts, and text to be scored."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from k3lab.datamodules import Encoded
+from k3lab.errors import UserError
+from k3lab.model import K3, Cache, Context
+from k3lab.ops.documents import Documents
+from k3lab.ops.rms_norm.reference import widened
+from k3lab.vision import ImageProcessor
+
+LOGITS_AT_ONCE = 2**24
+
+
+class Score(NamedTuple):
+    log_probs: list[float]  # Of each scored token, in the model's whole softmax at temperature 1.
+    greedy: bool  # Whether each was the likeliest.
+
+
+@dataclass(eq=False)
+class Feed:
+    """A sequence on its way into the model."""
+
+    sequence: Encoded
+    slot: int = 0
+    fed: int = 0
+    features: Tensor | None = None  # Of the image tokens from `fed` on, once they are encoded.
+
+    @property
+    def left(self) -> int:
+        return len(self.sequence.ids) - self.fed
+
+
+class Prefiller:
+    def __init__(self, model: K3, image_processor: ImageProcessor | None, tokens_at_once: int) -> None:
+        self.model, self.image_processor, self.tokens_at_once = model, image_processor, tokens_at_once
+        self._placeholder = model.config.media_placeholder_token_id
+
+    def check(self, sequence: Encoded, new_tokens: int) -> None:
+        """Refuse now what would fail later, in a batch with other people's requests."""
+        ids, config = sequence.ids, self.model.config
+        if not ids:
+            raise UserError("the prompt is empty")
+        if min(ids) < 0 or max(ids) >= config.vocab_size:
+            raise UserError(
+                f"the prompt's ids run from {min(ids)} to {max(ids)}, but vocab_size is {config.vocab_size}"
+            )
+        if len(ids) + new_tokens > config.max_position_embeddings:
+            raise UserError(
+                f"{len(ids)} prompt tokens and {new_tokens} new ones exceed the model's limit of "
+                f"{config.max_position_embeddings}"
+            )
+        image_tokens = 0 if sequence.patches is None and sequence.grid_thws is None else self._check_pictures(sequence)
+        if (placeholders := self._placeholders(ids)) != image_tokens:
+            has = f"its pictures make {image_tokens} tokens" if image_tokens else "its image is missing"
+            raise UserError(f"the prompt has {placeholders} image placeholders, but {has}")
+
+    def _check_pictures(self, sequence: Encoded) -> int:
+        (_, patches, grids), vision = sequence, self.model.config.vision_config
+        if vision is None or self._placeholder is None:
+            raise UserError("this model is text-only, but the prompt has pictures")
+        if self.image_processor is None:
+            raise UserError("prompts with pictures need the model's image processor")
+        if patches is None or grids is None:
+            raise UserError("a prompt's patches and grid_thws come together, as encode_prompt returns them")
+        if (
+            grids.shape[1:] != (3,)
+            or patches.dtype != torch.uint8
+            or patches.shape != (int(grids.prod(1).sum()), 3, vision.patch_size, vision.patch_size)
+            or any(
+                not 1 <= frames <= vision.init_pos_emb_time
+                or any(side < 1 or side % merge for side, merge in zip(sides, vision.merge_kernel_size, strict=True))
+                for frames, *sides in grids.tolist()
+            )
+        ):
+            raise UserError(
+                f"{patches.dtype} patches {list(patches.shape)} with grids {grids.tolist()} do not fit this model's "
+                "vision encoder; encode the prompt with the model's own image processor"
+            )
+        return int(self._image_tokens(grids).sum())
+
+    def run(self, pieces: Sequence[tuple[Feed, int]], cache: Cache | None) -> tuple[Tensor, Documents]:
+        """Feed the next `count` tokens of each (feed, count). Returns their final hidden states, packed."""
+        device = self.model.lm_head.weight.device
+        self._encode_pictures([feed for feed, _ in pieces if feed.features is None], device)
+        ids, features = [], []
+        for feed, count in pieces:
+            piece = feed.sequence.ids[feed.fed : feed.fed + count]
+            ids += piece
+            feed.fed += count
+            if feed.features is not None:
+                used = self._placeholders(piece)
+                features.append(feed.features[:used])
+                feed.features = feed.features[used:]
+        documents = Documents.from_lengths([count for _, count in pieces], device)
+        embedding = self.model.embed(documents.to_device(torch.tensor(ids)), torch.cat(features) if features else None)
+        continuation = cache.continued_by(documents, [feed.slot for feed, _ in pieces]) if cache else None
+        return self.model.backbone(embedding, Context(documents, cache=continuation))[0], documents
+
+    def next_logits(self, pieces: Sequence[tuple[Feed, int]], cache: Cache | None) -> Tensor:
+        """[pieces, vocabulary]: for the token after each piece."""
+        hidden, documents = self.run(pieces, cache)
+        return self.model.lm_head(hidden[documents.to_device(documents.offsets[1:] - 1)])
+
+    def recompute(self, sequences: Sequence[Encoded]) -> Tensor:
+        """`next_logits` of whole sequences, for a model that has no cache."""
+        batches = self._batches([Feed(sequence) for sequence in sequences])
+        return torch.cat([self.next_logits([(feed, feed.left) for feed in batch], None) for batch in batches])
+
+    def score(self, sequences: Sequence[Encoded], lengths: Sequence[int]) -> list[Score]:
+        feeds = {Feed(sequence): length for sequence, length in zip(sequences, lengths, strict=True)}
+        scores = []
+        for batch in self._batches(list(feeds)):
+            counts = [feeds[feed] for feed in batch]
+            targets = [token for feed in batch for token in feed.sequence.ids[feed.left - feeds[feed] :]]
+            log_probs, likeliest = self._judge(self._before_targets(batch, counts), targets)
+            for own, best in zip(log_probs.split(counts), likeliest.split(counts), strict=True):
+                scores.append(Score(own.tolist(), bool(best.all())))
+        return scores
+
+    def _before_targets(self, batch: list[Feed], counts: list[int]) -> Tensor:
+        """The hidden states that predict the last `counts[i]` tokens of each sequence."""
+        feed = batch[0]
+        if feed.left > self.tokens_at_once and self.model.supports_cache:
+            cache, first, parts = Cache(), feed.left - 1 - counts[0], []
+            feed.slot = cache.open()
+            while feed.left > 1:
+                skipped = max(0, first - feed.fed)
+                hidden, _ = self.run([(feed, min(feed.left - 1, self.tokens_at_once))], cache)
+                parts.append(hidden[skipped:].clone())
+            return torch.cat(parts)
+        hidden, documents = self.run([(feed, feed.left) for feed in batch], None)
+        ends = (documents.offsets[1:] - 1).tolist()
+        return torch.cat([hidden[end - count : end] for end, count in zip(ends, counts, strict=True)])
+
+    def _judge(self, hidden: Tensor, targets: list[int]) -> tuple[Tensor, Tensor]:
+        """On the host: each target's log-probability, and whether it is the likeliest."""
+        rows, log_probs, likeliest = max(1, LOGITS_AT_ONCE // self.model.config.vocab_size), [], []
+        wanted = torch.tensor(targets, dtype=torch.int64, device=hidden.device)
+        for part, target in zip(hidden.split(rows), wanted.split(rows), strict=True):
+            everyone = widened(self.model.lm_head(part)).log_softmax(-1)
+            log_probs.append(everyone.gather(1, target[:, None])[:, 0])
+            likeliest.append(everyone.argmax(-1) == target)
+        return torch.cat(log_probs).cpu(), torch.cat(likeliest).cpu()
+
+    def _batches(self, feeds: list[Feed]) -> Iterator[list[Feed]]:
+        """Whole sequences, as many as fit in a pass. One that is too long goes alone."""
+        batch: list[Feed] = []
+        tokens = 0
+        for feed in feeds:
+            if batch and tokens + feed.left > self.tokens_at_once:
+                yield batch
+                batch, tokens = [], 0
+            batch.append(feed)
+            tokens += feed.left
+        if batch:
+            yield batch
+
+    def _encode_pictures(self, feeds: list[Feed], device: torch.device) -> None:
+        """In one pass for all, leaving out the pictures that are in the cache already."""
+        owners, patches, grids = [], [], []
+        for feed in feeds:
+            ids, own_patches, own_grids = feed.sequence
+            if own_patches is not None and own_grids is not None:
+                new = self._image_tokens(own_grids).cumsum(0) > self._placeholders(ids[: feed.fed])
+                if new.any():
+                    owners.append(feed)
+                    patches.append(own_patches[int(own_grids[~new].prod(1).sum()) :])
+                    grids.append(own_grids[new])
+        if owners:
+            assert self.image_processor is not None and self.model.vision is not None
+            features = self.model.vision(
+                self.image_processor.normalize(torch.cat(patches).to(device)), torch.cat(grids)
+            )
+            counts = [int(self._image_tokens(grid).sum()) for grid in grids]
+            for feed, own in zip(owners, features.split(counts), strict=True):
+                feed.features = own
+
+    def _image_tokens(self, grids: Tensor) -> Tensor:
+        assert self.model.config.vision_config is not None
+        return grids[:, 1] * grids[:, 2] // math.prod(self.model.config.vision_config.merge_kernel_size)
+
+    def _placeholders(self, ids: list[int]) -> int:
+        return 0 if self._placeholder is None else ids.count(self._placeholder)

@@ -1,0 +1,111 @@
+"""From logits to tokens, for a whole batch at once, with random numbers that do not depend on the batch."""
+
+import math
+import struct
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from k3lab.errors import UserError
+from k3lab.ops.rms_norm.reference import widened
+
+_RECORD = np.dtype([("seed", "<u8"), ("settings", "<f4", 3)])
+_TEMPERATURES = 1e-20, 1e20  # Logits divided by these stay finite in float32.
+_NO_TOP_K = 2**30
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How tokens are drawn, and when to stop.
+
+    Attributes:
+        temperature: 0 takes the likeliest token.
+        seed: with a token's position in its sequence, this fixes the random number that draws it.
+        top_k: keep only this many of the likeliest tokens, and any that tie with the last.
+        top_p: of those, keep the fewest that hold this share of their probability.
+        stop: strings that end the text, and are cut from it.
+        stop_ids: tokens that end it; by default the tokenizer's ends of document and of message.
+    """
+
+    max_new_tokens: int = 128
+    temperature: float = 0.0
+    seed: int = 0
+    top_k: int | None = None
+    top_p: float = 1.0
+    stop: tuple[str, ...] = ()
+    stop_ids: tuple[int, ...] | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "stop", (self.stop,) if isinstance(self.stop, str) else tuple(self.stop))
+        if self.max_new_tokens < 1:
+            raise UserError(f"max_new_tokens must be at least 1, got {self.max_new_tokens}")
+        if not 0 <= self.temperature < math.inf:
+            raise UserError(f"temperature must be 0 or more, got {self.temperature}")
+        if not (isinstance(self.seed, int | np.integer) and 0 <= self.seed < 2**64):
+            raise UserError(f"seed must be a whole number from 0 to 2**64 - 1, got {self.seed}")
+        if self.top_k is not None and self.top_k < 1:
+            raise UserError(f"top_k must be at least 1, got {self.top_k}")
+        if not 0 < self.top_p <= 1:
+            raise UserError(f"top_p must be above 0 and at most 1, got {self.top_p}")
+        if not all(isinstance(text, str) and text for text in self.stop):
+            raise UserError(f"each stop must be a string that is not empty, got {self.stop}")
+
+    @cached_property
+    def _record(self) -> bytes:
+        if self.temperature == 0:
+            return struct.pack("<Q3f", self.seed, 0, _NO_TOP_K, 1)
+        temperature = min(max(self.temperature, _TEMPERATURES[0]), _TEMPERATURES[1])
+        return struct.pack("<Q3f", self.seed, temperature, min(self.top_k or _NO_TOP_K, _NO_TOP_K), self.top_p)
+
+
+def tabulate(samplings: Iterable[Sampling], positions: np.ndarray) -> np.ndarray:
+    """[rows, 4] float32: temperature, top-k, top-p, and the uniform number for the token at each of `positions`."""
+    records = np.frombuffer(b"".join([sampling._record for sampling in samplings]), _RECORD)
+    # SplitMix64, started from a scrambled seed so that the streams of neighbouring seeds do not overlap.
+    bits = _scramble(_scramble(records["seed"]) + (positions.astype(np.uint64) + 1) * np.uint64(0x9E3779B97F4A7C15))
+    settings = np.empty((len(records), 4), np.float32)
+    settings[:, :3], settings[:, 3] = records["settings"], (bits >> 40) / 2**24
+    return settings
+
+
+def _scramble(x: np.ndarray) -> np.ndarray:
+    x = (x ^ (x >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> 27)) * np.uint64(0x94D049BB133111EB)
+    return x ^ (x >> 31)
+
+
+def truncates(settings: np.ndarray) -> bool:
+    """Whether any row has a top-k or top-p, which cost a sort."""
+    return bool((settings[:, 1] < _NO_TOP_K).any() or (settings[:, 2] < 1).any())
+
+
+def distribution(logits: Tensor, banned: Tensor, settings: Tensor, truncate: bool) -> Tensor:
+    """The log-probabilities that tokens are drawn from. A greedy row's are those at temperature 1."""
+    temperature = settings[:, :1]
+    scaled = (widened(logits) / temperature.where(temperature > 0, 1)).masked_fill_(banned, -torch.inf)
+    return (_truncated(scaled, settings) if truncate else scaled).log_softmax(-1)
+
+
+def _truncated(scaled: Tensor, settings: Tensor) -> Tensor:
+    _, top_k, top_p, _ = settings.split(1, 1)
+    ranked = scaled.detach().sort(-1, descending=True).values
+    kth = ranked.gather(1, top_k.long().clamp_max(ranked.shape[1]) - 1)
+    mass = ranked.masked_fill(ranked < kth, -torch.inf).softmax(-1).cumsum(-1)
+    last = (mass < top_p).sum(-1, keepdim=True).clamp_max(ranked.shape[1] - 1)
+    least = torch.where(top_p < 1, ranked.gather(1, last).maximum(kth), kth)
+    return scaled.masked_fill(scaled < least, -torch.inf)
+
+
+def draw(logits: Tensor, banned: Tensor, settings: Tensor, truncate: bool) -> tuple[Tensor, Tensor]:
+    """A token for each row, and its log-probability."""
+    log_probs = distribution(logits, banned, settings, truncate)
+    mass = log_probs.exp().cumsum_(-1)
+    drawn = torch.searchsorted(mass, settings[:, 3:] * mass[:, -1:], right=True).clamp_max_(mass.shape[1] - 1)
+    # Rounding can land on a token that has no probability, about once in ten million draws.
+    possible = (settings[:, :1] > 0) & (log_probs.gather(1, drawn) > -torch.inf)
+    tokens = drawn.where(possible, log_probs.max(-1, keepdim=True).indices)
+    return tokens[:, 0], log_probs.gather(1, tokens)[:, 0]

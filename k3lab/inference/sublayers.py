@@ -1,0 +1,167 @@
+"""The built-in sublayers rearranged for decoding, where the time goes on launches and on reading weights.
+
+Projections that share an input or an output become one product, in the compute dtype. Each class holds tensors that
+are derived from its module's weights, and is tested against that module's `forward`.
+"""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.utils.parametrize import type_before_parametrizations
+
+from k3lab.model import Cache
+from k3lab.model.feed_forward import GatedFeedForward
+from k3lab.model.kda import KimiDeltaAttention, ShortConvolution
+from k3lab.model.layers import RMSNorm
+from k3lab.model.mla import GatedMLA
+from k3lab.model.moe import Experts, LatentMoE, Router
+from k3lab.ops.attention import sigmoid_gate
+from k3lab.ops.decode import ExpertWeights, KDAWeights, kda_step, paged_attention, step_experts
+from k3lab.ops.glu import glu
+from k3lab.ops.rms_norm.reference import widened
+from k3lab.ops.routing import route
+
+ALIGNMENT = 16  # A product's rows are padded to a multiple of this, which cuBLAS and Triton need to load quickly.
+
+
+class Rows(NamedTuple):
+    """Where each row of a step stands in the cache."""
+
+    cache: Cache
+    slots: Tensor  # [rows]
+    positions: Tensor  # [rows]: of the new token in its sequence
+    places: Tensor  # [rows]: of its row in a pool of pages
+    table: Tensor  # [rows, pages]
+
+
+class KDAStep:
+    def __init__(self, kda: KimiDeltaAttention, dtype: torch.dtype) -> None:
+        self.kda = kda
+        matrices = [kda.q_proj.weight, kda.k_proj.weight, kda.v_proj.weight]
+        matrices += [_chained(kda.f_a_proj, kda.f_b_proj), _chained(kda.g_a_proj, kda.g_proj), kda.b_proj.weight]
+        self.into, self.out = _stacked(matrices, dtype), kda.o_proj.weight.to(dtype)
+        small = (widened(x).contiguous() for x in (kda.filters[:, 0].T, kda.A_log, kda.dt_bias, kda.o_norm.weight))
+        filters, A_log, dt_bias, gain = small
+        self.weights = KDAWeights(filters, A_log, dt_bias, gain, kda.lower_bound, kda.o_norm.eps)
+
+    def __call__(self, x: Tensor, rows: Rows) -> Tensor:
+        kda, (taps, channels) = self.kda, self.weights.filters.shape
+        windows = rows.cache.states(kda.q_conv1d, (taps - 1, channels), x.dtype, x.device)
+        states = rows.cache.states(kda, kda.state_shape, torch.promote_types(x.dtype, torch.float32), x.device)
+        return F.linear(kda_step(F.linear(x, self.into), self.weights, windows, states, rows.slots), self.out)
+
+
+class MLAStep:
+    """Keys and values are never expanded: q · (W_k c) = (W_kᵀ q) · c, and Σ p W_v c = W_v Σ p c."""
+
+    def __init__(self, mla: GatedMLA, dtype: torch.dtype) -> None:
+        self.mla = mla
+        has_rank = isinstance(mla.q_a_proj, nn.Linear)
+        layers = [mla.q_a_proj if has_rank else mla.q_proj, mla.kv_a_proj_with_mqa, mla.g_proj]
+        matrices = [layer.weight for layer in layers if isinstance(layer, nn.Linear)]
+        self.into, self.out = _stacked(matrices, dtype), mla.o_proj.weight.to(dtype)
+        self.sizes = [len(matrices[0]), mla.latent_dim, mla.shared_dim, *map(len, matrices[2:])]
+        self.q_proj = mla.q_proj.weight.to(dtype) if has_rank else None
+        by_head = mla.kv_b_proj.weight.to(dtype).unflatten(0, (mla.num_heads, -1))
+        self.keys, self.values = by_head.split([mla.content_dim, mla.value_dim], 1)
+
+    def __call__(self, x: Tensor, rows: Rows) -> Tensor:
+        mla = self.mla
+        q, latent, shared_key, *gate = F.linear(x, self.into)[:, : sum(self.sizes)].split(self.sizes, 1)
+        if self.q_proj is not None:
+            q = F.linear(mla.q_a_layernorm(q), self.q_proj)
+        q = q.unflatten(1, (mla.num_heads, -1))
+        if mla.rope_theta is not None:
+            q, shared_key = mla.rotated(q, shared_key, rows.positions)
+        row = torch.cat([mla.kv_a_layernorm(latent), shared_key], 1)
+        pages = rows.cache.rows(mla, row)
+        pages.flatten(0, 1).index_copy_(0, rows.places, row)
+
+        q_content, q_shared = q.split([mla.content_dim, mla.shared_dim], 2)
+        q_latent = torch.bmm(q_content.transpose(0, 1), self.keys).transpose(0, 1)
+        mixed = paged_attention(q_latent, q_shared, pages, rows.table, rows.positions, q.shape[2] ** -0.5)
+        out = torch.bmm(mixed.transpose(0, 1), self.values.mT).transpose(0, 1).flatten(1)
+        return F.linear(sigmoid_gate(out, *gate) if gate else out, self.out)
+
+
+class MoEStep:
+    def __init__(self, moe: LatentMoE, dtype: torch.dtype) -> None:
+        experts, shared, norm = moe.experts, moe.shared_experts, moe.latent_norm
+        self.moe, self.router_weight, self.weights = moe, moe.router.weight.to(dtype), None
+        if experts.fusable:
+            gate, up, down = (x.to(dtype).contiguous() for x in (experts.gate_proj, experts.up_proj, experts.down_proj))
+            gain, eps = (norm.weight, norm.eps) if isinstance(norm, RMSNorm) else (None, 0.0)
+            self.weights = ExpertWeights(gate, up, down, gain, eps, experts.caps)
+        if isinstance(moe.latent_down, nn.Linear) and isinstance(moe.latent_up, nn.Linear):
+            into, out = [moe.latent_down.weight], [moe.latent_up.weight]
+        else:
+            into = out = [torch.eye(self.router_weight.shape[1], device=self.router_weight.device)]
+        self.width = len(into[0])
+        if shared:
+            into, out = [*into, shared.gate_proj.weight, shared.up_proj.weight], [*out, shared.down_proj.weight]
+        self.into, self.out = torch.cat([x.to(dtype) for x in into]), torch.cat([x.to(dtype) for x in out], 1)
+
+    def __call__(self, x: Tensor, rows: Rows) -> Tensor:
+        moe, router = self.moe, self.moe.router
+        routing = route(
+            x, self.router_weight, router.bias, router.top_k, renormalize=router.renormalize, scale=router.scale
+        )
+        latent, shared = F.linear(x, self.into).tensor_split([self.width], 1)
+        if self.weights:
+            return F.linear(step_experts(latent, routing.experts, routing.weights, self.weights, shared), self.out)
+        hidden = [moe.latent_norm(moe.experts(latent, routing))]
+        if moe.shared_experts:
+            gate, up = shared.chunk(2, 1)
+            hidden.append(glu(gate, up, moe.shared_experts.caps))
+        return F.linear(torch.cat(hidden, 1), self.out)
+
+
+class DenseStep:
+    def __init__(self, dense: GatedFeedForward, dtype: torch.dtype) -> None:
+        self.into = torch.cat([dense.gate_proj.weight.to(dtype), dense.up_proj.weight.to(dtype)])
+        self.out, self.caps = dense.down_proj.weight.to(dtype), dense.caps
+
+    def __call__(self, x: Tensor, rows: Rows) -> Tensor:
+        gate, up = F.linear(x, self.into).chunk(2, 1)
+        return F.linear(glu(gate, up, self.caps), self.out)
+
+
+class HeadStep:
+    def __init__(self, head: nn.Linear, dtype: torch.dtype) -> None:
+        self.weight = head.weight.to(dtype)
+
+    def __call__(self, x: Tensor, rows: Rows) -> Tensor:
+        return F.linear(x, self.weight)
+
+
+Step = KDAStep | MLAStep | MoEStep | DenseStep | HeadStep
+
+_STEPS = {KimiDeltaAttention: KDAStep, GatedMLA: MLAStep, LatentMoE: MoEStep, GatedFeedForward: DenseStep}
+_PARTS = {*_STEPS, Experts, Router, RMSNorm, ShortConvolution, nn.Linear, nn.Identity}
+
+
+def rearranged(module: nn.Module, dtype: torch.dtype, is_head: bool = False) -> Step | None:
+    """None for a module that must be called as it is, since it or a part of it is the user's own or has hooks."""
+    kind = (_STEPS if not is_head else {nn.Linear: HeadStep}).get(type_before_parametrizations(module))
+    return kind(module, dtype) if kind and _is_plain(module) else None
+
+
+def _is_plain(module: nn.Module) -> bool:
+    """A parametrization, such as fake quantisation, counts as plain: reading the weight applies it."""
+    return (
+        type_before_parametrizations(module) in _PARTS
+        and not (module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
+        and not (isinstance(module, nn.Linear) and module.bias is not None)
+        and all(_is_plain(child) for name, child in module.named_children() if name != "parametrizations")
+    )
+
+
+def _chained(first: nn.Module, second: nn.Linear) -> Tensor:
+    return widened(second.weight) @ widened(first.weight) if isinstance(first, nn.Linear) else second.weight
+
+
+def _stacked(matrices: list[Tensor], dtype: torch.dtype) -> Tensor:
+    stacked = torch.cat([matrix.to(dtype) for matrix in matrices])
+    return F.pad(stacked, (0, 0, 0, -len(stacked) % ALIGNMENT))
