@@ -14,6 +14,7 @@ from typing import Generic, Literal, TypeVar
 from k3lab.datamodules.samples import Message
 from k3lab.errors import UserError
 from k3lab.rl.tasks.base import Context, Environment, Step
+from k3lab.rl.user_function import FunctionError
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +33,7 @@ class Guard:
     """Each call has a thread of its own, so that slow tools overlap.
 
     A thread cannot be killed: one that is past its time is abandoned, and does not hold up the exit. Code that may
-    spin for ever belongs in a process, where `RewardFunction` puts it.
+    spin for ever belongs in a process, where `UserFunction` puts it.
     """
 
     def __init__(self, timeout: float = 60.0) -> None:
@@ -42,10 +43,10 @@ class Guard:
         self.lost: Counter[str] = Counter()
 
     def reset(self, environment: Environment) -> "Pending[Context]":
-        return Pending(self, lambda: _checked_context(environment.reset()))
+        return Pending(self, environment.timeout or self.timeout, lambda: _checked_context(environment.reset()))
 
     def step(self, environment: Environment, reply: Message) -> "Pending[Step]":
-        return Pending(self, lambda: _checked_step(environment.step(reply)))
+        return Pending(self, environment.timeout or self.timeout, lambda: _checked_step(environment.step(reply)))
 
     def close(self) -> None:
         """Report the totals."""
@@ -63,8 +64,8 @@ class Guard:
 class Pending(Generic[Outcome]):
     """A call that has started."""
 
-    def __init__(self, guard: Guard, call: Callable[[], Outcome | Lost]) -> None:
-        self._guard, self._deadline = guard, time.monotonic() + guard.timeout
+    def __init__(self, guard: Guard, seconds: float, call: Callable[[], Outcome | Lost]) -> None:
+        self._guard, self._seconds, self._deadline = guard, seconds, time.monotonic() + seconds
         self._future: Future[Outcome | Lost] = Future()
         self._outcome: Outcome | Lost | None = None
         threading.Thread(target=self._run, args=(call,), daemon=True).start()
@@ -75,10 +76,11 @@ class Pending(Generic[Outcome]):
 
     def result(self) -> Outcome | Lost:
         if self._outcome is None:
-            if wait([self._future], max(0, self._deadline - time.monotonic())).done:
+            left = max(0, self._deadline - time.monotonic())
+            if wait([self._future], left if left < math.inf else None).done:
                 self._outcome = self._future.result()
             else:
-                self._outcome = Lost("timeout", f"its environment took more than {self._guard.timeout:g} s")
+                self._outcome = Lost("timeout", f"its environment took more than {self._seconds:g} s")
             if isinstance(self._outcome, Lost):
                 self._guard._report(self._outcome)
         return self._outcome
@@ -88,6 +90,8 @@ class Pending(Generic[Outcome]):
             self._future.set_result(call())
         except TimeoutError as error:
             self._future.set_result(Lost("timeout", str(error) or "its environment timed out"))
+        except FunctionError as error:
+            self._future.set_result(Lost("raised", str(error)))
         except BaseException:  # noqa: BLE001 (whatever a user's code raises, `sys.exit` included, is reported)
             self._future.set_result(Lost("raised", f"its environment raised\n{traceback.format_exc().rstrip()}"))
 

@@ -6,6 +6,7 @@ from k3lab.rl.tasks.base import Context, Environment, Problem, Step, Task
 from k3lab.rl.tasks.coding import Coding
 from k3lab.rl.tasks.cold_start import write_cold_start
 from k3lab.rl.tasks.counting import Counting
+from k3lab.rl.tasks.jsonl import JsonlTask
 from k3lab.rl.tasks.lookup import Lookup
 
 __all__ = [
@@ -14,6 +15,7 @@ __all__ = [
     "Context",
     "Counting",
     "Environment",
+    "JsonlTask",
     "Lookup",
     "Media",
     "Message",

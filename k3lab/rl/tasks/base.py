@@ -1,5 +1,7 @@
 """What a task is: problems, an environment for each, and demonstrations. All in messages, so any policy can play."""
 
+import hashlib
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,6 +14,8 @@ if TYPE_CHECKING:
     from k3lab.rl.judge import Tournament
 
 Split = Literal["train", "test"]
+
+HELD_OUT_EVERY = 8
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,8 @@ class Step:
 class Environment(ABC):
     """One episode. Anything slow, such as starting a sandbox, belongs in `reset` and not in the constructor."""
 
+    timeout: float | None = None  # Seconds for one call, in place of the run's limit.
+
     @abstractmethod
     def reset(self) -> Context: ...
 
@@ -83,6 +89,7 @@ class Task(ABC):
         max_turns: An episode that is not over after this many replies gets no reward.
         judge: Ranks a group's answers. Each one's share of wins is added to the environment's reward.
         words: Pieces of its text that the cold start's tokenizer keeps as one token each.
+        version: Changes when its problems do although its settings and code do not, so that cached data is rewritten.
     """
 
     name: str
@@ -90,6 +97,7 @@ class Task(ABC):
     max_turns: int = 1
     judge: "Tournament | None" = None
     words: Sequence[str] = ()
+    version: str = ""
 
     @abstractmethod
     def problems(self, split: Split, count: int) -> list[Problem]:
@@ -119,3 +127,11 @@ class Question(Environment):
 
 def text_of(message: Message) -> str:
     return "".join(part for part in message.content if isinstance(part, str))
+
+
+def digest(data: Any) -> str:
+    return hashlib.blake2b(json.dumps(data, sort_keys=True).encode(), digest_size=8).hexdigest()
+
+
+def is_held_out(question: Any) -> bool:
+    return int(digest(question), 16) % HELD_OUT_EVERY == 0

@@ -8,8 +8,8 @@ from typing import Any
 from PIL import Image, ImageDraw
 
 from k3lab.datamodules.samples import Media, Message
-from k3lab.rl.tasks.base import Environment, Problem
-from k3lab.rl.tasks.generated import GeneratedTask, Style, check_range, digest, exact_answer
+from k3lab.rl.tasks.base import Environment, Problem, digest
+from k3lab.rl.tasks.generated import GeneratedTask, Style, check_range, exact_answer
 
 QUESTION = "How many red dots?"
 SPOT = 14  # pixels: one patch, which holds at most one dot

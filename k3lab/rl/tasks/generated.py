@@ -1,7 +1,5 @@
 """What the built-in tasks share: endless seeded problems, a split by content, and three styles of solution."""
 
-import hashlib
-import json
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
@@ -10,12 +8,11 @@ from typing import Any, Literal
 
 from k3lab.datamodules.samples import Message, Part, Sample
 from k3lab.errors import UserError
-from k3lab.rl.tasks.base import Problem, Question, Split, Task
+from k3lab.rl.tasks.base import Problem, Question, Split, Task, digest, is_held_out
 
 Style = Literal["short", "medium", "long"]
 STYLES: tuple[Style, ...] = ("short", "medium", "long")
 
-HELD_OUT_EVERY = 8
 _PATIENCE = 2000  # draws in a row that bring nothing new, before a split counts as exhausted
 
 
@@ -66,15 +63,11 @@ class GeneratedTask(Task):
         misses = 0
         while True:
             data, difficulty = self.draw(random)
-            if (int(digest(self.question(data)), 16) % HELD_OUT_EVERY == 0) == (split == "test"):
+            if is_held_out(self.question(data)) == (split == "test"):
                 misses = 0
                 yield Problem(f"{self.name}/{digest(data)}", data, difficulty)
             elif (misses := misses + 1) == _PATIENCE:
                 raise UserError(f"with these settings, {self.name} has too few problems for a {split} split")
-
-
-def digest(data: Any) -> str:
-    return hashlib.blake2b(json.dumps(data, sort_keys=True).encode(), digest_size=8).hexdigest()
 
 
 def exact_answer(question: Sequence[Part], answer: int) -> Question:

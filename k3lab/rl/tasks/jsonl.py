@@ -1,0 +1,131 @@
+"""A user's own task: problems from JSON Lines, scored by their function, by a judge, or by both."""
+
+import logging
+import math
+from collections.abc import Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from k3lab.datamodules.convert.records import read_json
+from k3lab.datamodules.convert.text import TextFile, check_text
+from k3lab.datamodules.errors import DataError
+from k3lab.datamodules.samples import Message, Sample
+from k3lab.datamodules.skipped import Skip
+from k3lab.errors import UserError
+from k3lab.rl.judge import JudgeConfig, Tournament
+from k3lab.rl.tasks.base import Environment, Problem, Question, Split, Task, digest, is_held_out, text_of
+from k3lab.rl.user_function import FunctionError, UserFunction
+
+log = logging.getLogger(__name__)
+
+
+class JsonlTask(Task):
+    """Each record is a problem of one turn.
+
+    Args:
+        train: The file of training problems. Those that are also test problems are left out.
+        test: The file of test problems. Without one, an eighth of `train` is held out.
+        reward: `module.function`, called as `function(response, record)`. It returns a number; 1 is correct.
+        judge: Ranks each group's answers, where no function can say what is good.
+        prompt: The field with the question: text, or a list of messages in the OpenAI form.
+        solution: The field with a worked solution, for the cold start.
+        separator: A solution's text before the last of these is thinking, and the rest is the response.
+        timeout: Seconds for one call of `reward`.
+        workers: Processes that run `reward`.
+    """
+
+    def __init__(
+        self,
+        train: Path,
+        test: Path | None = None,
+        reward: str | None = None,
+        judge: JudgeConfig | None = None,
+        prompt: str = "question",
+        solution: str = "answer",
+        separator: str = "####",
+        timeout: float = 10.0,
+        workers: int = 2,
+    ) -> None:
+        if reward is None and judge is None:
+            raise UserError("a task needs a `reward` function, a `judge`, or both")
+        self.name = Path(train).name.partition(".")[0]
+        self.prompt, self.solution, self.separator = prompt, solution, separator
+        self._problems = self._split(self._read(Path(train)), self._read(Path(test)) if test else None)
+        self.version = digest({split: [problem.id for problem in found] for split, found in self._problems.items()})
+        self.reward = UserFunction(reward, timeout, workers) if reward else None
+        self.judge = Tournament(judge) if judge else None
+
+    def problems(self, split: Split, count: int) -> list[Problem]:
+        return self._problems[split][:count]
+
+    def environment(self, problem: Problem, seed: int = 0) -> Environment:
+        question = Question(self._messages(problem.data), partial(self._grade, problem.data))
+        question.timeout = math.inf  # `reward` keeps the time, so that no sample is lost for queueing behind a hang.
+        return question
+
+    def demonstrations(self, count: int, split: Split = "train") -> Iterator[Sample]:
+        solved = [problem for problem in self._problems[split] if problem.data.get(self.solution) not in (None, "")]
+        if not solved:
+            raise UserError(f"no {split} problem of {self.name} has a solution in the field {self.solution!r}")
+        for problem in solved[:count]:
+            text = str(problem.data[self.solution])
+            thought, _, response = text.rpartition(self.separator) if self.separator else ("", "", text)
+            reply = Message("assistant", [response.strip()], thought.strip())
+            yield Sample(messages=[*self._messages(problem.data), reply], metadata={"problem": problem.id})
+
+    def _grade(self, record: Mapping[str, Any], response: str) -> float:
+        reward = self.reward(response, record) if self.reward else 0.0
+        if not isinstance(reward, int | float):
+            raise FunctionError(f"{self.reward and self.reward.name} returned {reward!r:.100}, and not a number")
+        return reward
+
+    def _messages(self, record: Mapping[str, Any]) -> list[Message]:
+        prompt = record.get(self.prompt)
+        if isinstance(prompt, str) and prompt.strip():
+            return [Message("user", [check_text(prompt)])]
+        if isinstance(prompt, list) and prompt:
+            *messages, _ = Sample.from_chat({"messages": [*prompt, {"role": "assistant"}]}, {}).messages
+            if messages[-1].role != "user":
+                raise DataError(f"the messages in {self.prompt!r} must end with the user's")
+            return messages
+        if self.prompt not in record:
+            raise DataError(f"it has no {self.prompt!r}, only {', '.join(record)}; `prompt` names another field")
+        raise DataError(f"its {self.prompt!r} must be text or a list of messages, got {prompt!r:.100}")
+
+    def _read(self, path: Path) -> list[Problem]:
+        """In the order of their ids, so that the first few are a fair sample even of a sorted file."""
+        problems: dict[str, Problem] = {}
+        file = TextFile(path.expanduser())
+        for note in file.notes:
+            log.warning("%s", note.text)
+        for row in read_json(file):
+            if isinstance(row, Skip):
+                raise DataError(str(row))
+            try:
+                self._messages(row.fields)
+            except DataError as error:
+                raise DataError(f"{row.where}: {error}") from None
+            problem = Problem(f"{self.name}/{digest(row.fields)}", row.fields)
+            problems[problem.id] = problem
+        if not problems:
+            raise DataError(f"{path} holds no problems")
+        return [problems[key] for key in sorted(problems)]
+
+    def _split(self, train: list[Problem], test: list[Problem] | None) -> dict[Split, list[Problem]]:
+        given = test is not None
+        test = test or [problem for problem in train if is_held_out(self._question(problem))]
+        held_out = set(map(self._question, test))
+        kept = [problem for problem in train if self._question(problem) not in held_out]
+        if not test or not kept:
+            advice = "every training problem is also a test problem" if given else "too few to split; give `test`"
+            raise DataError(f"{self.name} has {len(train)} problems: {advice}")
+        if given and len(kept) < len(train):
+            log.warning(
+                "%s: %d training problems are also test problems, and are left out", self.name, len(train) - len(kept)
+            )
+        return {"train": kept, "test": test}
+
+    def _question(self, problem: Problem) -> str:
+        """Case and spacing do not make a question new."""
+        return " ".join(" ".join(map(text_of, self._messages(problem.data))).casefold().split())
