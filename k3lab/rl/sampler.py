@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from k3lab.datamodules import DataError, Encoded, Reply, Tokenizer, encode_chat, encode_follow_up, parse_reply
@@ -23,7 +24,12 @@ WARNINGS_OF_A_KIND = 3
 
 
 class Sampler:
-    """Samples from the very `model` that is trained, on its device. No sequence grows beyond `seq_len` tokens."""
+    """Samples from the very `model` that is trained, on its device.
+
+    Args:
+        seq_len: No sequence grows beyond it.
+        dtype: What the trainer computes in. By default bfloat16 on CUDA, and the weights' own elsewhere.
+    """
 
     def __init__(
         self,
@@ -32,9 +38,10 @@ class Sampler:
         image_processor: ImageProcessor | None,
         config: RolloutConfig,
         seq_len: int,
+        dtype: torch.dtype | None = None,
     ) -> None:
         self.model, self.tokenizer, self.image_processor = model, tokenizer, image_processor
-        self.config, self.seq_len = config, seq_len
+        self.config, self.seq_len, self.dtype = config, seq_len, dtype
         self.version = 0
         self._guard = Guard(timeout=config.timeout)
         self._running: dict[int, tuple[Generation, Group, Trajectory]] = {}
@@ -44,7 +51,7 @@ class Sampler:
     def engine(self) -> Engine:
         """Built on first use, by when the model is on its device."""
         sizes: dict[str, Any] = {"max_sequences": self.config.max_sequences, "cache_tokens": self.config.cache_tokens}
-        return Engine(self.model, self.tokenizer, self.image_processor, **sizes)
+        return Engine(self.model, self.tokenizer, self.image_processor, dtype=self.dtype, **sizes)
 
     @property
     def running(self) -> int:

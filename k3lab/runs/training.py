@@ -42,6 +42,7 @@ from k3lab.runs.saving import AtomicCheckpointIO, Checkpointer, what_survives
 from k3lab.runs.signals import StopSignals
 from k3lab.runs.summary import device_name, say_results, write_summary
 
+_DTYPES = {"bf": torch.bfloat16, "32": torch.float32, "64": torch.float64}  # By how `trainer.precision` begins.
 _Training = tuple[TextModule, LightningDataModule, list[Callback]]
 
 
@@ -102,7 +103,8 @@ def _reinforcement(plan: Plan, sampler: Sampler, problems: Problems) -> _Trainin
 
 
 def _sampler(plan: Plan, model: K3) -> Sampler:
-    return Sampler(model, plan.tokenizer, plan.image_processor, plan.recipe.rollouts, plan.data.seq_len)
+    dtype = _DTYPES.get(str(plan.recipe.trainer.get("precision"))[:2])
+    return Sampler(model, plan.tokenizer, plan.image_processor, plan.recipe.rollouts, plan.data.seq_len, dtype)
 
 
 def _build_model(plan: Plan) -> K3:

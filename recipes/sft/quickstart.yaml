@@ -1,0 +1,32 @@
+description: A cold start on arithmetic traces of three lengths, in two minutes on a laptop
+
+extends: [model/nano, tasks/arithmetic, optim/muon]
+
+model:
+  vocab_size: 320
+  num_hidden_layers: 2
+  layer_pattern: [kda, mla]
+  num_experts: 4
+  vision_config: null
+
+data:
+  train: traces:36000
+  val: ${data.train}
+  seq_len: 128
+  batch_size: 7
+
+rollouts:
+  problems: 512
+  val_problems: 500
+  max_tokens: 40
+
+optim:
+  lr: 4.0e-3
+  schedule: wsd
+  decay_fraction: 0.3
+  final_lr_fraction: 0.02
+
+trainer:
+  max_steps: 2000
+  val_check_interval: 500
+  log_every_n_steps: 20
