@@ -15,6 +15,7 @@ from k3lab.datamodules import Tokenizer
 from k3lab.errors import UserError
 from k3lab.model import K3, ModelConfig, huggingface
 from k3lab.model.huggingface.tensors import ALWAYS_FLOAT32
+from k3lab.ops.microscaling.reference import MXFP4, rounded
 from k3lab.vision import ImageProcessor
 
 log = logging.getLogger(__name__)
@@ -33,7 +34,11 @@ class Pretrained:
         for name, param in model.named_parameters():
             if name.endswith(ALWAYS_FLOAT32):
                 param.data = param.data.to(torch.promote_types(dtype, torch.float32))
-        model.load_state_dict(self.state_dict)
+        state = dict(self.state_dict)
+        if self.config.expert_quantization and dtype.itemsize < 4:
+            # Rounding the master weights to `dtype` first would move some of them to another MXFP4 value.
+            state |= {name: rounded(tensor, MXFP4) for name, tensor in state.items() if ".ffn.experts." in name}
+        model.load_state_dict(state)
         return model.eval()
 
 

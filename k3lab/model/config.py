@@ -7,6 +7,7 @@ from typing import Any, Literal, Self
 from k3lab.model.errors import ModelError
 from k3lab.model.plugins import Plugin
 from k3lab.ops.kda import MIN_LOWER_BOUND
+from k3lab.ops.microscaling import GROUP_SIZE
 from k3lab.vision import VisionConfig
 
 Mixer = Literal["kda", "mla"] | Plugin
@@ -81,6 +82,7 @@ class ModelConfig:
     routed_scaling_factor: float = 1.0
     balancing: Literal["quantile", "sign", "none"] = "quantile"
     balancing_step_size: float = 1e-3  # Of the sign step; Quantile Balancing has none.
+    expert_quantization: Literal["mxfp4"] | None = None  # Routed experts get MXFP4 weights and MXFP8 inputs.
 
     # Multi-token prediction
     num_nextn_predict_layers: int = 0
@@ -98,6 +100,7 @@ class ModelConfig:
         self._check_sizes()
         self._check_choices()
         self._check_blocks()
+        self._check_quantization()
 
     @property
     def mixers(self) -> list[Mixer]:
@@ -185,6 +188,7 @@ class ModelConfig:
             ("feed_forward", self.feed_forward, ("moe", "dense")),
             ("hidden_act", self.hidden_act, ("situ", "silu")),
             ("balancing", self.balancing, ("quantile", "sign", "none")),
+            ("expert_quantization", self.expert_quantization, ("mxfp4", None)),
             ("num_nextn_predict_layers", self.num_nextn_predict_layers, (0, 1)),
         ):
             if value not in choices and not isinstance(value, Plugin):
@@ -201,6 +205,19 @@ class ModelConfig:
                 f"attn_res_block_size={size} cuts {layers} layers into {math.ceil(layers / size)} blocks, but "
                 f"attn_res_num_blocks is {blocks}; set attn_res_block_size to null, or make them agree"
             )
+
+    def _check_quantization(self) -> None:
+        if self.expert_quantization is None:
+            return
+        if "moe" not in self.feed_forwards:
+            raise ModelError("expert_quantization applies to routed experts, and no layer of this model has any")
+        width = "routed_expert_hidden_size" if self.routed_expert_hidden_size else "hidden_size"
+        for name in (width, "moe_intermediate_size"):
+            if getattr(self, name) % GROUP_SIZE:
+                raise ModelError(
+                    f"expert_quantization scales groups of {GROUP_SIZE}, so {name} must be a multiple of that, "
+                    f"got {getattr(self, name)}"
+                )
 
 
 def lists_as_tuples(settings: dict[str, Any]) -> dict[str, Any]:

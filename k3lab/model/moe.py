@@ -12,6 +12,7 @@ from k3lab.model.context import Context, ExpertCounts
 from k3lab.model.feed_forward import GatedFeedForward
 from k3lab.model.layers import RMSNorm, linear
 from k3lab.ops.experts import routed_experts
+from k3lab.ops.microscaling import MXFP4, MXFP8, fake_quantize
 from k3lab.ops.projections import project
 from k3lab.ops.routing import Routing, count_routing, route
 
@@ -70,9 +71,10 @@ class Router(nn.Module):
 
 
 class Experts(nn.Module):
-    """Every routed expert's SiTU-GLU, stacked so that they run as grouped matrix products."""
+    """Every routed expert's SiTU-GLU, stacked so that they run as grouped matrix products.
 
-    fusable = True  # `forward` only applies the three matrices, so decoding may read them itself.
+    When quantised, the parameters are master weights: every pass, in training or not, sees their MXFP4 rounding.
+    """
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
@@ -80,12 +82,18 @@ class Experts(nn.Module):
         width = config.routed_expert_hidden_size or config.hidden_size
         self.gate_proj, self.up_proj = _normal(config, count, inner, width), _normal(config, count, inner, width)
         self.down_proj = _normal(config, count, width, inner)
-        self.caps = config.activation_caps
+        self.caps, self.quantized = config.activation_caps, config.expert_quantization is not None
+
+    @property
+    def fusable(self) -> bool:
+        """Whether `forward` only applies the three matrices, so that decoding may read them itself."""
+        return not self.quantized
 
     def forward(self, x: Tensor, routing: Routing) -> Tensor:
-        return routed_experts(
-            x, routing.experts, routing.weights, self.gate_proj, self.up_proj, self.down_proj, self.caps
-        )
+        matrices = self.gate_proj, self.up_proj, self.down_proj
+        gate, up, down = (fake_quantize(matrix, MXFP4) for matrix in matrices) if self.quantized else matrices
+        activations = MXFP8 if self.quantized else None
+        return routed_experts(x, routing.experts, routing.weights, gate, up, down, self.caps, activations)
 
 
 def _normal(config: ModelConfig, *shape: int) -> nn.Parameter:

@@ -4,9 +4,19 @@ import torch
 from torch import Tensor
 
 from k3lab.model.errors import ModelError
+from k3lab.ops.microscaling.reference import GROUP_SIZE, MXFP4, quantize
 
-GROUP_SIZE = 32
 MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+
+
+def encode_mxfp4(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """The codes and scales that decode to exactly what quantisation-aware training made of `weight`."""
+    if not weight.isfinite().all():
+        raise ModelError("an expert's weights are not finite, and MXFP4 cannot hold them")
+    elements, scales = quantize(weight, MXFP4)
+    magnitudes = torch.tensor(MAGNITUDES, device=weight.device)
+    codes = (torch.bucketize(elements.abs(), magnitudes) + 8 * (elements < 0)).flatten(-2).to(torch.uint8)
+    return codes[..., 0::2] | codes[..., 1::2] << 4, scales.squeeze(-1).to(torch.float8_e8m0fnu).view(torch.uint8)
 
 
 def decode_mxfp4(packed: Tensor, scale: Tensor) -> Tensor:

@@ -52,6 +52,24 @@ FIXED_VISION = {
 }
 OUR_VISION_KEYS = ("timm_encoder", "pos_emb_init_std")
 
+# In the vocabulary of the compressed-tensors library.
+_MICROSCALED = {"type": "float", "strategy": "group", "group_size": 32, "symmetric": True, "scale_dtype": "torch.uint8"}
+MXFP8_INPUTS = {**_MICROSCALED, "num_bits": 8, "dynamic": True}
+QUANTIZATION = {
+    "quant_method": "compressed-tensors",
+    "format": "mxfp4-pack-quantized",
+    "quantization_status": "compressed",
+    "config_groups": {
+        "group_0": {
+            "format": "mxfp4-pack-quantized",
+            "targets": [r"re:.*\.experts\.\d+\.w[123]$"],
+            "weights": {**_MICROSCALED, "num_bits": 4, "dynamic": False},
+            "input_activations": MXFP8_INPUTS,
+        }
+    },
+    "ignore": [],
+}
+
 
 def from_official(official: Json) -> ModelConfig:
     """Read the config of `KimiK3ForConditionalGeneration`, or of the text model `KimiLinearForCausalLM` alone."""
@@ -76,6 +94,7 @@ def from_official(official: Json) -> ModelConfig:
         attn_res_num_blocks=math.ceil(layers / block_size) if block_size else None,
         linear_attn_config=_linear_attention(linear),
         feed_forward="moe" if has_experts else "dense",
+        expert_quantization="mxfp4" if _rounds_inputs(text) or _rounds_inputs(official) else None,
         vision_config=_vision(vision, settings["hidden_size"]) if vision else None,
         media_placeholder_token_id=official.get("media_placeholder_token_id"),
     )
@@ -106,6 +125,8 @@ def to_official(config: ModelConfig, dtype: str) -> Json:
         "topk_group": 1,
         "num_nextn_predict_layers": 0,
     }
+    if config.expert_quantization:
+        text["quantization_config"] = QUANTIZATION
     if (vision := config.vision_config) is None:
         return text
     vision_settings = {key: value for key, value in asdict(vision).items() if key not in OUR_VISION_KEYS}
@@ -143,6 +164,18 @@ def _mixers(linear: Json, layers: int) -> tuple[Mixer, ...]:
     mixers: tuple[Mixer, ...] = tuple("kda" if number in kda else "mla" for number in range(1, layers + 1))
     period = next(size for size in range(1, layers + 1) if mixers[size:] == mixers[: layers - size])
     return mixers[:period]
+
+
+def _rounds_inputs(section: Json) -> bool:
+    """Packed weights alone, as in the release, are simply decoded. Declared MXFP8 inputs change the computation."""
+    try:
+        groups = ((section.get("quantization_config") or {}).get("config_groups") or {}).values()
+        declared = [inputs for group in groups if (inputs := group.get("input_activations"))]
+        for inputs in declared:
+            _check_implemented(inputs, MXFP8_INPUTS)
+    except (ModelError, AttributeError) as error:
+        raise ModelError(f"quantization_config: {error}") from None
+    return bool(declared)
 
 
 def _linear_attention(linear: Json) -> LinearAttentionConfig:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from k3lab.model.config import ModelConfig
 from k3lab.model.errors import ModelError
-from k3lab.model.huggingface.mxfp4 import decode_mxfp4
+from k3lab.model.huggingface.mxfp4 import decode_mxfp4, encode_mxfp4
 from k3lab.model.k3 import K3
 
 # Ours, then theirs. They apply in this order.
@@ -57,6 +57,11 @@ def official_name(name: str, config: ModelConfig) -> str:
 def to_official(model: K3, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
     for name, tensor in _stored_tensors(model).items():
         theirs = official_name(name, model.config)
+        if "{expert}" in theirs and model.config.expert_quantization:
+            for expert, matrix in enumerate(tensor.cpu()):  # From the master weights, whatever `dtype` is.
+                stem = theirs.format(expert=expert)
+                yield from zip((f"{stem}_packed", f"{stem}_scale"), encode_mxfp4(matrix), strict=True)
+            continue
         tensor = tensor.to("cpu", torch.float32 if name.endswith(ALWAYS_FLOAT32) else dtype)
         if "{expert}" in theirs:
             yield from ((theirs.format(expert=expert), matrix.clone()) for expert, matrix in enumerate(tensor))

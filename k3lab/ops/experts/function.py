@@ -11,6 +11,8 @@ from k3lab.ops.experts import kernels
 from k3lab.ops.experts.sorting import Rows, sort_by_expert
 from k3lab.ops.experts.tiles import PROGRAMS_PER_MULTIPROCESSOR, Tile, choose_tiles
 from k3lab.ops.glu import Caps
+from k3lab.ops.microscaling import Format
+from k3lab.ops.microscaling.kernels import round_into
 
 
 class RoutedExperts(torch.autograd.Function):
@@ -19,11 +21,11 @@ class RoutedExperts(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, experts: Tensor, weights: Tensor, gate_proj: Tensor, up_proj: Tensor, down_proj: Tensor,
-        caps: Caps, grad_enabled: bool,
+        caps: Caps, hidden_format: Format | None, grad_enabled: bool,
     ) -> Tensor:  # fmt: skip
         num_experts, hidden_size, width = gate_proj.shape
         ctx.dtypes = gate_proj.dtype, down_proj.dtype
-        ctx.caps = caps or (None, None)
+        ctx.caps, ctx.hidden_format = caps or (None, None), hidden_format
         ctx.tiles = tiles = choose_tiles(card(x.device), x.dtype, width, hidden_size)
         x, gate_proj, up_proj, down_proj = (t.to(x.dtype).contiguous() for t in (x, gate_proj, up_proj, down_proj))
         rows = sort_by_expert(experts, weights, num_experts)
@@ -35,6 +37,8 @@ class RoutedExperts(torch.autograd.Function):
             x, gate_proj, up_proj, hidden, gate_up, rows.tokens, rows.weights, rows.owners, rows.used,
             width, hidden_size, *ctx.caps, **tiles.hidden._asdict(),
         )  # fmt: skip
+        if hidden_format:
+            round_into(hidden, hidden, hidden_format)
         outputs = x.new_empty(num_rows, width)
         kernels.expert_output[_persistent_grid(tiles.output, outputs)](
             hidden, down_proj, outputs, rows.owners, rows.used, width, hidden_size, **tiles.output._asdict()
@@ -59,6 +63,8 @@ class RoutedExperts(torch.autograd.Function):
         )  # fmt: skip
         d_weights = shares.sum(1)[rows.slots] if wants_weights else None
         if wants_down:
+            if ctx.hidden_format:
+                round_into(hidden, hidden, ctx.hidden_format)
             d_down_proj = down_proj.new_empty(down_proj.shape, dtype=ctx.dtypes[1])
             _matrix_gradients(d_down_proj.mT[None], hidden, d_out, rows, tiles.matrix_backward)
         del hidden
@@ -72,7 +78,7 @@ class RoutedExperts(torch.autograd.Function):
                 width, hidden_size, **tiles.input_backward._asdict(),
             )  # fmt: skip
             d_x = _sum_per_token(d_rows, rows)
-        return d_x, None, d_weights, d_gate_proj, d_up_proj, d_down_proj, None, None
+        return d_x, None, d_weights, d_gate_proj, d_up_proj, d_down_proj, None, None, None
 
 
 def _grid(tile: Tile, num_rows: int, num_columns: int) -> tuple[int]:

@@ -5,16 +5,23 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from k3lab.ops.glu.reference import Caps, glu
+from k3lab.ops.microscaling.reference import Format, fake_quantize
 
 
 def routed_experts(
-    x: Tensor, experts: Tensor, weights: Tensor, gate_proj: Tensor, up_proj: Tensor, down_proj: Tensor, caps: Caps
-) -> Tensor:
+    x: Tensor, experts: Tensor, weights: Tensor, gate_proj: Tensor, up_proj: Tensor, down_proj: Tensor, caps: Caps,
+    hidden_format: Format | None = None,
+) -> Tensor:  # fmt: skip
     owners, order = experts.flatten().long().sort(stable=True)
     tokens = order // experts.shape[1]
     rows = x.index_select(0, tokens)
     hidden = glu(grouped_linear(rows, gate_proj, owners), grouped_linear(rows, up_proj, owners), caps)
-    outputs = grouped_linear(hidden, down_proj, owners) * weights.flatten()[order, None]
+    shares = weights.flatten()[order, None]
+    if hidden_format:
+        hidden = fake_quantize((hidden * shares).to(hidden.dtype), hidden_format)
+        outputs = grouped_linear(hidden, down_proj, owners).to(torch.promote_types(hidden.dtype, shares.dtype))
+    else:
+        outputs = grouped_linear(hidden, down_proj, owners) * shares
     return outputs.new_zeros(x.shape).index_add(0, tokens, outputs).to(x.dtype)
 
 
