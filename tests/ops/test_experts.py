@@ -10,6 +10,7 @@ from k3lab.ops.dispatch import use_kernels
 from k3lab.ops.experts import routed_experts, tiles
 from k3lab.ops.glu import glu
 from k3lab.ops.glu.reference import glu as plain_glu
+from k3lab.ops.microscaling import MXFP8
 from k3lab.ops.routing import count_routing, route
 from tests.ops.compile_for import CARDS, assert_fits
 from tests.ops.helpers import DEVICE, DTYPE, assert_matches_float64, outputs_and_gradients, relative_error
@@ -216,7 +217,7 @@ def test_new_token_counts_neither_compile_nor_wait_for_the_device(monkeypatch):
 
 def run_on_meta(*sizes, dtype):
     experts, inputs = make_layer(*sizes, dtype, "meta")
-    outputs_and_gradients(partial(routed_experts, experts=experts, caps=CAPS), inputs)
+    outputs_and_gradients(partial(routed_experts, experts=experts, caps=CAPS, activations=MXFP8), inputs)
 
 
 def small_layer():

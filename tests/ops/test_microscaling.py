@@ -3,11 +3,9 @@ from functools import partial
 import pytest
 import torch
 
-from k3lab.ops.dispatch import use_kernels
 from k3lab.ops.experts import routed_experts
 from k3lab.ops.glu.reference import glu
 from k3lab.ops.microscaling import MXFP4, MXFP8, fake_quantize, reference
-from tests.ops.compile_for import assert_fits
 from tests.ops.helpers import DEVICE, outputs_and_gradients, relative_error
 from tests.ops.test_experts import CAPS, kernels, make_layer  # noqa: F401 (a fixture)
 
@@ -60,14 +58,3 @@ def test_experts_round_the_input_of_every_product():
     actual = outputs_and_gradients(partial(routed_experts, experts=experts, caps=CAPS, activations=MXFP8), inputs)
     errors = {name: relative_error(actual[name], t) for name, t in outputs_and_gradients(by_token, inputs).items()}
     assert max(errors.values()) < 1e-4, errors  # Leaving out either rounding gives 2e-2.
-
-
-def rounding():
-    fake_quantize(torch.empty(8, 64, 512, device="meta"), MXFP4)
-    fake_quantize(torch.empty(1000, 512, device="meta", dtype=torch.bfloat16), MXFP8)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("kernels", ["triton"])
-def test_kernel_fits():
-    assert_fits("sm_80", rounding)

@@ -1,6 +1,6 @@
-"""General domain: `3[+4][-2][*2]`, applied from left to right."""
+"""General domain: `3[+4][-3][*2]`, applied from left to right."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from random import Random
 from typing import Any
 
@@ -8,6 +8,8 @@ from k3lab.datamodules.samples import Message
 from k3lab.errors import UserError
 from k3lab.rl.tasks.base import Environment, Problem
 from k3lab.rl.tasks.generated import GeneratedTask, Style, by_style, check_range, exact_answer, trace
+
+Move = tuple[str, int]  # an operation and its result
 
 
 class Arithmetic(GeneratedTask):
@@ -31,17 +33,8 @@ class Arithmetic(GeneratedTask):
         self.words = [*dict.fromkeys(operation for value in range(limit) for operation, _ in self._moves(value))]
 
     def draw(self, random: Random) -> tuple[dict[str, Any], int]:
-        length = random.randint(*self.steps)
-        operations: list[str] = []
-        values = [random.randrange(self.limit)]
-        while len(operations) < length:
-            if moves := [move for move in self._moves(values[-1]) if move[0] not in operations]:
-                operation, value = random.choice(moves)
-                operations.append(operation)
-                values.append(value)
-            else:
-                operations, values = [], [random.randrange(self.limit)]
-        return {"operations": operations, "values": values}, length
+        operations, values = walk(random, random.randint(*self.steps), self.limit, self._moves)
+        return {"operations": operations, "values": values}, len(operations)
 
     def environment(self, problem: Problem, seed: int = 0) -> Environment:
         operations, values = problem.data["operations"], problem.data["values"]
@@ -51,15 +44,36 @@ class Arithmetic(GeneratedTask):
         operations, values = problem.data["operations"], problem.data["values"]
         return [Message("assistant", [str(values[-1])], trace(operations, values, self.strides[style]))]
 
-    def _moves(self, value: int) -> Iterator[tuple[str, int]]:
-        """Each operation that keeps `value` whole and in range, with its result."""
-        for term in range(1, self.limit // 2 + 1):
-            if value + term < self.limit:
-                yield f"[+{term}]", value + term
-            if value >= term:
-                yield f"[-{term}]", value - term
-        for factor in range(2, self.limit // 10 + 2):
-            if value * factor < self.limit:
-                yield f"[*{factor}]", value * factor
-            if value % factor == 0:
-                yield f"[/{factor}]", value // factor
+    def _moves(self, value: int) -> Iterator[Move]:
+        terms = {str(term): term for term in range(1, self.limit // 2 + 1)}
+        return moves(value, self.limit, terms, factors=range(2, self.limit // 10 + 2))
+
+
+def moves(value: int, limit: int, terms: Mapping[str, int], factors: Iterable[int]) -> Iterator[Move]:
+    """Each operation that keeps `value` whole and in range. `terms` has what may be added or taken away, by name."""
+    for name, term in terms.items():
+        if value + term < limit:
+            yield f"[+{name}]", value + term
+        if value >= term:
+            yield f"[-{name}]", value - term
+    for factor in factors:
+        if value * factor < limit:
+            yield f"[*{factor}]", value * factor
+        if value % factor == 0:
+            yield f"[/{factor}]", value // factor
+
+
+def walk(
+    random: Random, length: int, limit: int, moves_from: Callable[[int], Iterable[Move]]
+) -> tuple[list[str], list[int]]:
+    """`length` different operations, and the values before, between and after them."""
+    operations: list[str] = []
+    values = [random.randrange(limit)]
+    while len(operations) < length:
+        if unused := [move for move in moves_from(values[-1]) if move[0] not in operations]:
+            operation, value = random.choice(unused)
+            operations.append(operation)
+            values.append(value)
+        else:
+            operations, values = [], [random.randrange(limit)]
+    return operations, values

@@ -37,7 +37,7 @@ def conversations(tasks: Sequence[Task], count: int, split: Split = "train") -> 
 def task_tokenizer(tasks: Sequence[Task], vocab_size: int) -> Tokenizer:
     """A byte-level BPE in which the tasks' `words` and each fixed phrase of the chat format are single tokens.
 
-    A small model's time goes mostly to markup otherwise: it takes 63 tokens of a one-turn conversation, and here 38.
+    A small model spends most of its time on markup, and this leaves a one-turn conversation 38 tokens of it.
     """
     samples = list(conversations(tasks, TOKENIZER_SAMPLES))
     if not samples:

@@ -1,77 +1,74 @@
-"""General domain: count the red dots in a picture."""
+"""General domain: arithmetic whose terms are counted in a picture. `[+b]` adds the red dots in its second cell."""
 
 import io
 from collections.abc import Mapping, Sequence
+from functools import partial
 from random import Random
 from typing import Any
 
 from PIL import Image, ImageDraw
 
 from k3lab.datamodules.samples import Media, Message
+from k3lab.rl.tasks.arithmetic import moves, walk
 from k3lab.rl.tasks.base import Environment, Problem, digest
-from k3lab.rl.tasks.generated import GeneratedTask, Style, check_range, exact_answer
+from k3lab.rl.tasks.generated import GeneratedTask, Style, by_style, check_range, exact_answer, trace
 
-QUESTION = "How many red dots?"
+CELLS, COLUMNS = "abcdef", 3  # in reading order. A cell is one image token, of 2 × 2 spots.
 SPOT = 14  # pixels: one patch, which holds at most one dot
-ROWS, COLUMNS = 2, 3  # of cells. A cell has 2 × 2 spots, and is one image token.
-CELLS = ROWS * COLUMNS
+COUNTS = (1, 2, 3, 4)
 RADII = (3, 4, 5, 6)  # They vary, so that the amount of red does not give the count.
-
-# The cells that each style counts at one glance, by name. Cells are numbered down the columns.
-GLANCES: dict[Style, dict[str, range]] = {
-    "short": {"[all]": range(CELLS)},
-    "medium": {f"[column {column + 1}]": range(column * ROWS, (column + 1) * ROWS) for column in range(COLUMNS)},
-    "long": {f"[cell {cell + 1}]": range(cell, cell + 1) for cell in range(CELLS)},
-}
+LIMIT = 10
 
 
 class Counting(GeneratedTask):
-    """Red dots among blue ones. A trace counts the picture cell by cell, column by column, or all at once.
+    """A trace writes `[+b][+2]5`: the operation, the same with its dots counted, and the result.
+
+    The plain total of a picture would not do as a task: a small model learns it at one glance, with no need to think.
 
     Args:
-        dots: The fewest and the most red dots. Up to half of the other spots hold a blue one.
+        steps: The fewest and the most operations in a problem.
+        strides: Operations between two written values, in the short, medium and long style.
     """
 
     name = "counting"
+    words = (*(f"[{sign}{term}]" for term in (*CELLS, *COUNTS) for sign in "+-"), "[*2]", "[/2]")
 
-    def __init__(self, dots: tuple[int, int] = (3, 14)) -> None:
-        check_range("dots", dots, 1, 4 * CELLS - 1)
-        self.dots = dots
-        names = [name for glances in GLANCES.values() for name in glances]
-        self.words = [QUESTION, *names, *(f"[+{count}]" for count in range(dots[1] + 1))]
+    def __init__(self, steps: tuple[int, int] = (3, 6), strides: tuple[int, int, int] = (4, 2, 1)) -> None:
+        check_range("steps", steps, 2, 10)
+        self.steps, self.strides = steps, by_style(strides)
 
     def draw(self, random: Random) -> tuple[dict[str, Any], int]:
-        spots, red = random.sample(range(4 * CELLS), 4 * CELLS), random.randint(*self.dots)
-        blue = random.randint(0, (len(spots) - red) // 2)
-        return {"red": sorted(spots[:red]), "blue": sorted(spots[red : red + blue])}, red
+        counts = {cell: random.choice(COUNTS) for cell in CELLS}
+        moves_from = partial(moves, limit=LIMIT, terms=counts, factors=[2])
+        operations, values = walk(random, random.randint(*self.steps), LIMIT, moves_from)
+        return {"counts": counts, "operations": operations, "values": values}, len(operations)
 
     def question(self, data: Mapping[str, Any]) -> Any:
-        return data["red"]
+        return data["values"][0], data["operations"]
 
     def environment(self, problem: Problem, seed: int = 0) -> Environment:
-        return exact_answer([_picture(problem.data), QUESTION], len(problem.data["red"]))
+        operations, values = problem.data["operations"], problem.data["values"]
+        picture = _picture(problem.data["counts"], Random(digest(problem.data)))
+        return exact_answer([picture, f"{values[0]}{''.join(operations)}"], values[-1])
 
     def solve(self, problem: Problem, style: Style) -> Sequence[Message]:
-        thought, total = "", 0
-        for name, cells in GLANCES[style].items():
-            seen = sum(spot // 4 in cells for spot in problem.data["red"])
-            total += seen
-            thought += f"{name}[+{seen}]{total}"
-        return [Message("assistant", [str(total)], thought)]
+        counted = str.maketrans({cell: str(count) for cell, count in problem.data["counts"].items()})
+        steps = [operation + operation.translate(counted) for operation in problem.data["operations"]]
+        values = problem.data["values"]
+        return [Message("assistant", [str(values[-1])], trace(steps, values, self.strides[style]))]
 
 
-def _picture(data: Mapping[str, Any]) -> Media:
-    random = Random(digest(data))
-    image = Image.new("RGB", (2 * SPOT * COLUMNS, 2 * SPOT * ROWS), "white")
+def _picture(counts: Mapping[str, int], random: Random) -> Media:
+    """Half of the spots without a red dot get a blue one, which does not count."""
+    image = Image.new("RGB", (2 * SPOT * COLUMNS, 2 * SPOT * len(CELLS) // COLUMNS), "white")
     draw = ImageDraw.Draw(image)
-    for colour in ("red", "blue"):
-        for spot in data[colour]:
-            (column, row), (down, right) = divmod(spot // 4, ROWS), divmod(spot % 4, 2)
-            radius = random.choice(RADII)
-            x, y = (
-                SPOT * at + random.randint(radius, SPOT - 1 - radius) for at in (2 * column + right, 2 * row + down)
-            )
-            draw.circle((x, y), radius, colour)
+    for index, cell in enumerate(CELLS):
+        row, column = divmod(index, COLUMNS)
+        for rank, spot in enumerate(random.sample(range(4), 4)):
+            if rank < counts[cell] or random.random() < 0.5:
+                radius, places = random.choice(RADII), (2 * column + spot % 2, 2 * row + spot // 2)
+                x, y = (SPOT * place + random.randint(radius, SPOT - 1 - radius) for place in places)
+                draw.circle((x, y), radius, "red" if rank < counts[cell] else "blue")
     file = io.BytesIO()
     image.save(file, "PNG", compress_level=1)
     return Media(file.getvalue(), "png")
