@@ -6,6 +6,7 @@ from typing import NamedTuple
 from k3lab.rl.budgets import Budget
 from k3lab.rl.config import RLConfig
 from k3lab.rl.guard import Lost
+from k3lab.rl.judge import Candidate
 from k3lab.rl.objective import OVERRUN_REWARD, group_advantages
 from k3lab.rl.sampler import Sampler
 from k3lab.rl.trajectories import Group, Trajectory
@@ -45,8 +46,6 @@ def hold_tournament(
     members, judge = group.scored, group.task.judge
     if judge is None or len(members) < 2:
         return {}
-    from k3lab.rl.judge import Candidate
-
     shares: list[float | None] = [None] * len(members)
     if not isinstance(context := sampler.opening(group), Lost):
         candidates = [Candidate(member.response, len(sampler.tokenizer.encode(member.response))) for member in members]

@@ -63,7 +63,7 @@ def with_traces(recipe: Recipe) -> DataConfig:
 def _write_traces(recipe: Recipe, count: int) -> Path:
     tasks = list(build_tasks(recipe).values())
     code = {*Path(built_in_tasks.__file__).parent.rglob("*.py"), *(Path(inspect.getfile(type(t))) for t in tasks)}
-    settings = [to_plain(recipe.tasks), [getattr(task, "version", "") for task in tasks], count, recipe.model.vocab_size]
+    settings = [to_plain(recipe.tasks), [task.version for task in tasks], count, recipe.model.vocab_size]
     origin = json.dumps(settings).encode() + b"".join(map(Path.read_bytes, sorted(code)))
     folder = cache_folder() / f"traces-{hashlib.sha256(origin).hexdigest()[:12]}"
     write_cold_start(tasks, folder, count, recipe.model.vocab_size)

@@ -6,31 +6,22 @@ data:
   seq_len: 128
 
 rollouts:
-  problems: 512
-  val_problems: 500
+  problems: 384
+  val_problems: 400
   max_tokens: 40
 
 stages:
   cold_start:
     extends: sft/quickstart
-  max_expert:
+  max_expert: &expert
     extends: rl/expert
     run.init_from: ${stage:cold_start}
     rollouts.efforts: [max]
     rl.tau: 2.0
-    trainer.max_steps: 60
-  high_expert:
-    extends: rl/expert
-    run.init_from: ${stage:cold_start}
-    rollouts.efforts: [high]
-    rl.tau: 0.85
-    trainer.max_steps: 60
-  low_expert:
-    extends: rl/expert
-    run.init_from: ${stage:cold_start}
-    rollouts.efforts: [low]
-    rl.tau: 0.5
-    trainer.max_steps: 60
+    optim.lr: 7.0e-4
+    trainer.max_steps: 50
+  high_expert: {<<: *expert, rollouts.efforts: [high], rl.tau: 0.85}
+  low_expert: {<<: *expert, rollouts.efforts: [low], rl.tau: 0.5}
   student:
     extends: distill/student
     run.init_from: ${stage:cold_start}
@@ -38,4 +29,6 @@ stages:
       low: {model: "${stage:low_expert}", effort: low}
       high: {model: "${stage:high_expert}", effort: high}
       max: {model: "${stage:max_expert}", effort: max}
-    trainer.max_steps: 100
+    optim.lr: 1.0e-3
+    optim.lr_by_name: {embed_tokens.weight: 4.0e-3}  # The efforts' tokens, alike after the cold start, must move apart.
+    trainer.max_steps: 200

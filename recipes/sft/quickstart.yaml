@@ -1,4 +1,4 @@
-description: A cold start on arithmetic traces of three lengths, in two minutes on a laptop
+description: A cold start on arithmetic traces of three lengths, in minutes on a laptop
 
 extends: [model/nano, tasks/arithmetic, optim/muon]
 
@@ -10,14 +10,14 @@ model:
   vision_config: null
 
 data:
-  train: traces:36000
+  train: traces:30000
   val: ${data.train}
   seq_len: 128
   batch_size: 7
 
 rollouts:
-  problems: 512
-  val_problems: 500
+  problems: 384
+  val_problems: 400
   max_tokens: 40
 
 optim:
@@ -27,6 +27,6 @@ optim:
   final_lr_fraction: 0.02
 
 trainer:
-  max_steps: 2000
-  val_check_interval: 500
+  max_steps: 1800
+  val_check_interval: 900
   log_every_n_steps: 20

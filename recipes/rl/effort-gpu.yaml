@@ -1,0 +1,55 @@
+description: Three domains × three efforts make nine experts, distilled into one student, with controls; on one GPU
+
+extends: [tasks/domains]
+
+data:
+  seq_len: 320
+
+rollouts:
+  problems: 512
+  val_problems: 2000
+  max_sequences: 2048
+
+stages_per_device: 12  # Models this small keep a core busy, and not a GPU.
+
+stages:
+  cold_start:
+    extends: sft/effort-gpu
+
+  general_max: &general
+    extends: rl/expert
+    run.init_from: ${stage:cold_start}
+    data.batch_size: 32
+    trainer.max_steps: 60
+    rollouts.tasks: [arithmetic, counting]
+    rollouts.efforts: [max]
+    rl.tau: 2.0
+  general_high: {<<: *general, rollouts.efforts: [high], rl.tau: 0.85}
+  general_low: {<<: *general, rollouts.efforts: [low], rl.tau: 0.5}
+  agent_max: &agent {<<: *general, rollouts.tasks: [lookup]}
+  agent_high: {<<: *agent, rollouts.efforts: [high], rl.tau: 0.85}
+  agent_low: {<<: *agent, rollouts.efforts: [low], rl.tau: 0.5}
+  coding_max: &coding {<<: *general, rollouts.tasks: [coding]}
+  coding_high: {<<: *coding, rollouts.efforts: [high], rl.tau: 0.85}
+  coding_low: {<<: *coding, rollouts.efforts: [low], rl.tau: 0.5}
+
+  # The low experts again, without the budget rule.
+  general_control: {<<: *general, rollouts.efforts: [low], rl.tau: null}
+  agent_control: {<<: *agent, rollouts.efforts: [low], rl.tau: null}
+  coding_control: {<<: *coding, rollouts.efforts: [low], rl.tau: null}
+
+  student:
+    extends: distill/student
+    run.init_from: ${stage:cold_start}
+    data.batch_size: 384
+    trainer.max_steps: 120
+    rl.teachers:
+      general_low: {model: "${stage:general_low}", effort: low, tasks: [arithmetic, counting]}
+      general_high: {model: "${stage:general_high}", effort: high, tasks: [arithmetic, counting]}
+      general_max: {model: "${stage:general_max}", effort: max, tasks: [arithmetic, counting]}
+      agent_low: {model: "${stage:agent_low}", effort: low, tasks: [lookup]}
+      agent_high: {model: "${stage:agent_high}", effort: high, tasks: [lookup]}
+      agent_max: {model: "${stage:agent_max}", effort: max, tasks: [lookup]}
+      coding_low: {model: "${stage:coding_low}", effort: low, tasks: [coding]}
+      coding_high: {model: "${stage:coding_high}", effort: high, tasks: [coding]}
+      coding_max: {model: "${stage:coding_max}", effort: max, tasks: [coding]}

@@ -1,0 +1,38 @@
+description: A cold start on the traces of all three domains, on one GPU
+
+extends: [model/tiny, tasks/domains, optim/muon]
+
+model:
+  vocab_size: 512
+  num_hidden_layers: 4
+  layer_pattern: [kda, mla]
+  attn_res_num_blocks: 2
+  intermediate_size: 512
+  num_experts: 8
+  num_experts_per_token: 2
+  vision_config: {vt_num_hidden_layers: 2}
+
+run:
+  cuda_graphs: true
+
+data:
+  train: traces:24000
+  val: ${data.train}
+  seq_len: 320
+  batch_size: 32
+  num_workers: 8
+
+rollouts:
+  problems: 512
+  val_problems: 2000
+  max_sequences: 2048
+
+optim:
+  lr: 3.0e-3
+  schedule: wsd
+  decay_fraction: 0.3
+  final_lr_fraction: 0.02
+
+trainer:
+  max_steps: 1000
+  log_every_n_steps: 20

@@ -1,0 +1,65 @@
+import json
+
+import pytest
+
+from k3lab.cli import main
+from tests.rl.helpers import COLD_START, MODEL, SHARED
+from tests.runs.helpers import callback, fit, snapshot, steps_saved
+
+pytestmark = pytest.mark.slow
+
+STAGES = """
+optim.lr: 4.0e-3
+stages:
+  cold_start: {extends: sft.yaml, optim.lr: 2.0e-2}
+  low_expert: &expert
+    extends: rl/expert
+    run.init_from: ${stage:cold_start}
+    data.batch_size: 4
+    rollouts.efforts: [low]
+    rl.tau: 0.5
+    trainer.max_steps: 16
+  max_expert: {<<: *expert, rollouts.efforts: [max], rl.tau: 2}
+  student:
+    extends: distill/student
+    run.init_from: ${stage:cold_start}
+    data.batch_size: 24
+    rollouts.efforts: [low, max]
+    rl.teachers:
+      low: {model: "${stage:low_expert}", effort: low}
+      max: {model: "${stage:max_expert}", effort: max}
+    trainer.max_steps: 16
+"""
+
+
+def test_a_chain_learns_and_goes_on_from_where_it_failed(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("K3LAB_CACHE", str(tmp_path / "cache"))
+    recipe, folder = tmp_path / "chain.yaml", tmp_path / "run"
+    (tmp_path / "sft.yaml").write_text(MODEL + COLD_START)
+    recipe.write_text(SHARED + STAGES)
+    words = ["tasks.chat=null", "rollouts.val_problems=100", "budgets.samples=16", "run.checkpoint_every=8"]
+
+    assert fit(recipe, folder, *words, f"stages.student.{callback('Crash', step=10)}") == 1
+    assert "The stage student failed: ConnectionAbortedError" in capsys.readouterr().err
+    assert (steps_saved(folder / "student"), (folder / "summary.json").exists()) == ([8], False)
+    finished = snapshot(folder / "cold_start") | snapshot(folder / "low_expert")
+
+    assert fit(recipe, folder, *words) == 0
+    assert "resuming  from step 8" in capsys.readouterr().out
+    assert snapshot(folder / "cold_start") | snapshot(folder / "low_expert") == finished
+    summary = json.loads((folder / "summary.json").read_text())
+    start = summary["val/cold_start/accuracy"]
+    assert min(summary["val/max_expert/accuracy"], summary["val/max/accuracy"]) > start + 0.2
+    assert summary["val/low_expert/thinking_tokens"] < 0.3 * summary["val/cold_start/thinking_tokens"]
+    assert summary["val/low/thinking_tokens"] < 0.7 * summary["val/cold_start/thinking_tokens"]
+
+    (folder / "effort.png").unlink()
+    assert main(["report", str(folder)]) == 0
+    assert (folder / "effort.png").exists()
+    assert "| cold\\_start, overruns counted wrong | +" in (folder / "report.md").read_text()
+
+    assert fit(recipe, folder, *words, "stages.low_expert.rl.tau=0.4") == 2
+    assert "rl.tau: was 0.5, now 0.4" in capsys.readouterr().err
+    further = ["stages.max_expert.trainer.max_steps=17", "stages.student.trainer.max_steps=1"]
+    assert fit(recipe, folder, *words, *further) == 0
+    assert (steps_saved(folder / "student.old-1"), steps_saved(folder / "student")) == ([8, 16], [1])

@@ -1,0 +1,168 @@
+import json
+import shutil
+
+import pytest
+import torch
+
+from k3lab.checkpoints import checkpoints_in, read_checkpoint
+from k3lab.config.recipe import load_recipe
+from k3lab.errors import UserError
+from k3lab.modules.reinforcement import RLModule
+from k3lab.optim import OptimConfig
+from k3lab.rl import teachers as teaching
+from k3lab.rl.batches import pack, target_log_probs
+from k3lab.rl.budgets import Budgets
+from k3lab.rl.config import BudgetConfig, RLConfig, Teacher
+from k3lab.rl.data import RolloutDataModule
+from k3lab.rl.rewards import score
+from k3lab.runs.metrics import read_metrics
+from tests.modules.helpers import quiet_trainer
+from tests.rl.helpers import Coin, played, problems_of, sampler_of
+from tests.runs.helpers import Job, arguments, assert_same_run, fit
+
+
+def summary_of(folder):
+    return json.loads((folder / "summary.json").read_text())
+
+
+def stopped_at(step, run, folder):
+    shutil.copytree(run, folder)
+    (folder / "summary.json").unlink()
+    for file in checkpoints_in(folder):
+        if int(file.stem.removeprefix("step-")) > step:
+            file.unlink()
+    return folder
+
+
+def test_a_cold_start_is_validated_by_sampling_and_leaves_budgets_that_experts_keep(cold_start, expert):
+    summary = summary_of(cold_start)
+    assert all(0 < summary[f"val/{effort}/accuracy"] < 1 for effort in ("low", "high", "max"))
+    assert len((cold_start / "validation.jsonl").read_text().splitlines()) == 2 * 3 * 8
+    assert {name: len(budgets) for name, budgets in Budgets.load(cold_start).by_task.items()} == {"coin": 14, "chat": 14}
+    assert Budgets.load(expert) == Budgets.load(cold_start)
+
+
+def test_a_run_logs_its_rollouts_and_keeps_transcripts(expert):
+    rows = read_metrics(expert / "metrics.csv")
+    names = ("reward", "thinking_tokens", "output_tokens", "overruns", "clipped", "token_age", "flat_groups")
+    assert all(f"train/{name}" in row for row in rows for name in names)
+    assert max(row["train/sampler_gap"] for row in rows) < 1e-5
+    assert rows[0]["train/token_age"] == 0 < rows[1]["train/token_age"]
+    assert "advantage" in (expert / "transcripts" / "train-000000004.txt").read_text()
+    assert "</think><response>x</response>" in (expert / "transcripts" / "val-000000004.txt").read_text()
+
+
+def test_a_resumed_run_carries_its_unfinished_trajectories_and_ends_the_same(expert_recipe, expert, tmp_path):
+    folder = stopped_at(2, expert, tmp_path / "run")
+    (queue,) = read_checkpoint(checkpoints_in(folder)[0])["RolloutDataModule"]["queues"]
+    members = [member for group in queue["groups"].values() for member in group["members"]]
+    assert any(member["environment"] == {"turns": 1} and member["segments"][0]["log_probs"] for member in members)
+    assert fit(expert_recipe, folder) == 0
+    assert_same_run(folder, expert)
+
+
+@pytest.mark.parametrize("micro_batches", [1, 3])
+def test_a_step_divides_by_all_its_sampled_tokens_and_not_by_each_reply_s(cold_start, micro_batches):
+    sampler, before = sampler_of(cold_start), sampler_of(cold_start)
+    settings = {"prompts": 2, "budgets": Budgets(), "budget_config": BudgetConfig()}
+    data = RolloutDataModule(sampler, problems_of(Coin()), RLConfig(), **settings)
+    module = RLModule(sampler.model, OptimConfig(max_grad_norm=None))
+    trainer = quiet_trainer(max_steps=1, accumulate_grad_batches=micro_batches, limit_val_batches=0)
+    trainer.fit(module, datamodule=data)
+
+    lengths = [item.member.output_tokens for item in data.scored]
+    assert len(set(lengths)) > 1
+    total = sum(
+        item.advantage * target_log_probs(before.model, pack(item.member.segments, before), before.log_probs).sum()
+        for item in data.scored
+    )
+    (total / sum(lengths)).backward()
+    norm = torch.nn.utils.get_total_norm([p.grad for p in before.model.parameters() if p.grad is not None])
+    assert module.last_step.targets == sum(lengths)
+    assert module.last_step.grad_norm == pytest.approx(float(norm), rel=1e-3)
+
+
+def test_a_run_survives_losing_every_sample(expert_recipe, tmp_path):
+    broken = ["rollouts.tasks=[chat]", "tasks.chat.init_args.fault=always", "rollouts.temperature=0.1"]
+    assert fit(expert_recipe, tmp_path, *broken, "trainer.max_steps=1", "rl.finish_share=1") == 0
+    summary = summary_of(tmp_path)
+    assert (summary["rollouts/lost/raised"], summary["val/lost"], summary["val/accuracy"]) == (16, 8, 0)
+
+
+def test_each_teacher_scores_its_own_effort_and_visits_once(cold_start, expert, monkeypatch):
+    sampler = sampler_of(cold_start)
+    named = {"same": Teacher(cold_start, "low"), "other": Teacher(expert, "high"), "idle": Teacher(expert, "max")}
+    teachers = teaching.Teachers(named, sampler.model.config, sampler.tokenizer)
+    low, high = (score(played(sampler, Coin(), 2, number), None, RLConfig(), 0, {}) for number in (0, 1))
+    visits, visiting = [], teaching._visiting
+    monkeypatch.setattr(teaching, "_visiting", lambda model, device: visits.append(model) or visiting(model, device))
+
+    parts = [[high[0], low[0]], [low[1], high[1]], []]
+    for part, found in zip(parts, teachers.log_probs(parts, sampler, torch.device("cpu")), strict=True):
+        models = [sampler.model if item in low else teachers.models["other"] for item in part]
+        alone = [
+            target_log_probs(model, pack(item.member.segments, sampler), sampler.log_probs)
+            for model, item in zip(models, part, strict=True)
+        ]
+        torch.testing.assert_close(found, torch.cat([torch.zeros(0), *alone]), atol=1e-4, rtol=0)
+    assert visits == [teachers.models["same"], teachers.models["other"]]
+
+
+@pytest.mark.gpu
+def test_teachers_leave_nothing_on_the_gpu(cold_start):
+    sampler = sampler_of(cold_start, max_tokens=4)
+    items = score(played(sampler, Coin(), 2), None, RLConfig(), 0, {})
+    teachers = teaching.Teachers({"low": Teacher(cold_start, "low")}, sampler.model.config, sampler.tokenizer)
+    on_gpu = sampler_of(cold_start)
+    on_gpu.model.cuda()
+    (found,) = teachers.log_probs([items], on_gpu, torch.device("cuda"))
+    assert {tensor.device.type for tensor in teachers.models["low"].state_dict().values()} == {"cpu"}
+    torch.testing.assert_close(found.cpu(), gather_sampled(items), atol=0.05, rtol=0)
+
+
+def gather_sampled(items):
+    return torch.tensor([value for item in items for value in item.member.segments[0].log_probs])
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["rollouts.top_p=0.9"], "unknown key rollouts.top_p"),
+        (["rollouts.temperature=0"], "rollouts.temperature must be positive"),
+        (["rollouts.tasks=[con]"], "there is no task con. The tasks are coin, chat"),
+        (["rollouts.efforts=[medium]"], "must be low or high or max"),
+        (["rl.tau=[]"], "rl.tau must be a positive number"),
+        (["rl.group_size=1"], "rl.group_size must be at least 2"),
+        (["rl.ratio_bounds=[1.1, 2]"], "either side of 1"),
+        (["rl.teachers.a={model: x, effort: max}"], "rl.tau has no effect"),
+        (["rl.tau=null", "rl.teachers.a={model: x, effort: low}"], "one teacher for coin at max effort, and has none"),
+        (["data.train=shards"], "data.train does not apply to RL"),
+        (["run.init_from=null"], "run.init_from must be set"),
+        (["tasks=null"], "needs tasks"),
+        (["rl=null", "data.train=traces:many"], "needs a positive count"),
+    ],
+)
+def test_mistakes_are_named(expert_recipe, overrides, message):
+    with pytest.raises(UserError, match=message):
+        load_recipe(expert_recipe, overrides)
+
+
+def test_a_teacher_that_reads_other_tokens_is_refused_before_the_folder_is_made(expert_recipe, golden, tmp_path, capsys):
+    assert fit(expert_recipe, tmp_path / "run", "rl.tau=null", f"rl.teachers.a={{model: {golden}, effort: max}}") == 2
+    assert "has another tokenizer than the student" in capsys.readouterr().err
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.slow
+def test_two_ranks_share_the_prompts_and_resume_exactly(expert_recipe, tmp_path):
+    def run(folder):
+        job = Job(arguments(expert_recipe, folder, "run.checkpoint_every=1", "rollouts.problems=7"), tmp_path / "log", 2)
+        assert job.wait() == [0, 0], job.log.read_text()
+        return folder
+
+    whole = run(tmp_path / "whole")
+    queues = read_checkpoint(checkpoints_in(whole)[0])["RolloutDataModule"]["queues"]
+    assert [{number % 2 for number in queue["groups"]} for queue in queues] == [{0}, {1}]
+    assert len(Budgets.load(whole).by_task["coin"]) == 7 + 8
+    assert len((whole / "validation.jsonl").read_text().splitlines()) == 2 * 8
+    assert_same_run(run(stopped_at(2, whole, tmp_path / "resumed")), whole)
