@@ -73,6 +73,7 @@ def _call(reader: "_Reader") -> ToolCall:
 def _value(key: str, kind: str, text: str) -> Any:
     with suppress(ValueError, RecursionError):
         value = json.loads(text)
+        json.dumps(value, allow_nan=False)  # Python reads NaN and Infinity, which JSON does not have.
         if json_type(value) == kind or (kind == "integer" and type(value) is int):
             return value
     raise _MalformedError(f"the argument {key!r} is not JSON of type {kind!r}")

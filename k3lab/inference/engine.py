@@ -11,7 +11,7 @@ from k3lab.datamodules import Encoded, Tokenizer
 from k3lab.errors import UserError
 from k3lab.inference.decoder import Decoder
 from k3lab.inference.generation import Generation
-from k3lab.inference.modes import evaluating
+from k3lab.inference.modes import evaluating, inferring
 from k3lab.inference.prefill import Prefiller, Score
 from k3lab.inference.sampling import Sampling, distribution, draw, tabulate, truncates
 from k3lab.inference.scheduler import Scheduler
@@ -106,7 +106,7 @@ class Engine:
             self._prefiller.check(sequence, 0)
             if not 0 <= length < len(sequence.ids):
                 raise UserError(f"cannot score the last {length} of {len(sequence.ids)} tokens: one must come before")
-        with torch.inference_mode(), self._evaluating():
+        with inferring(self.device), self._evaluating():
             return self._prefiller.score(sequences, lengths)
 
     def submit(self, prompt: Encoded, sampling: Sampling | None = None, *, keep: bool = False) -> Generation:
@@ -128,7 +128,7 @@ class Engine:
     def step(self) -> list[Generation]:
         """Draw a token for each running sequence, then feed a chunk of waiting prompts. Returns those that finished."""
         finished: list[Generation] = []
-        with torch.inference_mode(), torch.autocast(self.device.type, enabled=False):
+        with inferring(self.device):
             try:
                 self._decode(finished)
                 self._prefill(finished)
@@ -143,12 +143,11 @@ class Engine:
             generation.finish_reason = "cancelled"
             self._scheduler.remove(generation)
 
-    @torch.inference_mode()
     def refresh(self) -> None:
         """Take up weights that have changed. Unfinished generations keep their tokens, and are fed again."""
-        self._scheduler.reset()
-        if self._decoder:
-            with torch.autocast(self.device.type, enabled=False):
+        with inferring(self.device):
+            self._scheduler.reset()
+            if self._decoder:
                 self._decoder.refresh()
         self._note_weights()
         self.version += 1

@@ -37,8 +37,12 @@ class Generation:
 
     @property
     def text(self) -> str:
-        """Without the stop token or stop string. Until the end, what may become a stop string is held back."""
-        text, stop = self._spell(), self.sampling.stop
+        """Whole characters, without the stop token or stop string."""
+        return self.before_stop(self._spell())
+
+    def before_stop(self, text: str) -> str:
+        """`text` up to its first stop string, or until the end, up to what may become one."""
+        stop = self.sampling.stop
         if found := [at for string in stop if (at := text.find(string)) >= 0]:
             return text[: min(found)]
         if self.finish_reason:

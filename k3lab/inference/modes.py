@@ -20,3 +20,11 @@ def evaluating(module: nn.Module, dtype: torch.dtype, device: torch.device) -> I
     finally:
         for part in training:
             part.training = True
+
+
+@contextmanager
+def inferring(device: torch.device) -> Iterator[None]:
+    """No gradients and no autocast. Triton launches on the current GPU, so that becomes `device`."""
+    current = torch.cuda.device(device.index if device.type == "cuda" else -1)
+    with torch.inference_mode(), torch.autocast(device.type, enabled=False), current:
+        yield

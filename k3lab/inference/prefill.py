@@ -44,6 +44,8 @@ class Prefiller:
 
     def check(self, sequence: Encoded, new_tokens: int) -> None:
         """Refuse now what would fail later, in a batch with other people's requests."""
+        if not isinstance(sequence, Encoded):
+            raise UserError(f"a prompt is an Encoded, as encode_prompt returns it; got {type(sequence).__name__}")
         ids, config = sequence.ids, self.model.config
         if not ids:
             raise UserError("the prompt is empty")

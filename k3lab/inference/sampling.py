@@ -11,11 +11,13 @@ import torch
 from torch import Tensor
 
 from k3lab.errors import UserError
-from k3lab.ops.rms_norm.reference import widened
+from k3lab.ops import decode
+from k3lab.ops.decode.reference import tempered
 
 _RECORD = np.dtype([("seed", "<u8"), ("settings", "<f4", 3)])
 _TEMPERATURES = 1e-20, 1e20  # Logits divided by these stay finite in float32.
 _NO_TOP_K = 2**30
+PADDING = 0, _NO_TOP_K, 1, 0  # The settings of a row that no sequence fills.
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ class Sampling:
         if not 0 <= self.temperature < math.inf:
             raise UserError(f"temperature must be 0 or more, got {self.temperature}")
         if not (isinstance(self.seed, int | np.integer) and 0 <= self.seed < 2**64):
-            raise UserError(f"seed must be a whole number from 0 to 2**64 - 1, got {self.seed}")
+            raise UserError(f"seed must be from 0 to 2**64 - 1, and whole; got {self.seed}")
         if self.top_k is not None and self.top_k < 1:
             raise UserError(f"top_k must be at least 1, got {self.top_k}")
         if not 0 < self.top_p <= 1:
@@ -85,27 +87,23 @@ def truncates(settings: np.ndarray) -> bool:
 
 def distribution(logits: Tensor, banned: Tensor, settings: Tensor, truncate: bool) -> Tensor:
     """The log-probabilities that tokens are drawn from. A greedy row's are those at temperature 1."""
-    temperature = settings[:, :1]
-    scaled = (widened(logits) / temperature.where(temperature > 0, 1)).masked_fill_(banned, -torch.inf)
-    return (_truncated(scaled, settings) if truncate else scaled).log_softmax(-1)
-
-
-def _truncated(scaled: Tensor, settings: Tensor) -> Tensor:
-    _, top_k, top_p, _ = settings.split(1, 1)
-    ranked = scaled.detach().sort(-1, descending=True).values
-    kth = ranked.gather(1, top_k.long().clamp_max(ranked.shape[1]) - 1)
-    mass = ranked.masked_fill(ranked < kth, -torch.inf).softmax(-1).cumsum(-1)
-    last = (mass < top_p).sum(-1, keepdim=True).clamp_max(ranked.shape[1] - 1)
-    least = torch.where(top_p < 1, ranked.gather(1, last).maximum(kth), kth)
-    return scaled.masked_fill(scaled < least, -torch.inf)
+    return tempered(_truncated(logits, banned, settings) if truncate else logits, banned, settings[:, 0]).log_softmax(
+        -1
+    )
 
 
 def draw(logits: Tensor, banned: Tensor, settings: Tensor, truncate: bool) -> tuple[Tensor, Tensor]:
     """A token for each row, and its log-probability."""
-    log_probs = distribution(logits, banned, settings, truncate)
-    mass = log_probs.exp().cumsum_(-1)
-    drawn = torch.searchsorted(mass, settings[:, 3:] * mass[:, -1:], right=True).clamp_max_(mass.shape[1] - 1)
-    # Rounding can land on a token that has no probability, about once in ten million draws.
-    possible = (settings[:, :1] > 0) & (log_probs.gather(1, drawn) > -torch.inf)
-    tokens = drawn.where(possible, log_probs.max(-1, keepdim=True).indices)
-    return tokens[:, 0], log_probs.gather(1, tokens)[:, 0]
+    logits = _truncated(logits, banned, settings) if truncate else logits
+    return decode.draw(logits, banned, settings[:, 0], settings[:, 3])
+
+
+def _truncated(logits: Tensor, banned: Tensor, settings: Tensor) -> Tensor:
+    _, top_k, top_p, _ = settings.split(1, 1)
+    scaled = tempered(logits.detach(), banned, settings[:, 0])
+    ranked = scaled.sort(-1, descending=True).values
+    kth = ranked.gather(1, top_k.long().clamp_max(ranked.shape[1]) - 1)
+    mass = ranked.masked_fill(ranked < kth, -torch.inf).softmax(-1).cumsum(-1)
+    last = (mass < top_p).sum(-1, keepdim=True).clamp_max(ranked.shape[1] - 1)
+    least = torch.where(top_p < 1, ranked.gather(1, last).maximum(kth), kth)
+    return logits.masked_fill(scaled < least, -torch.inf)

@@ -10,16 +10,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import type_before_parametrizations
+from torch.utils._pytree import tree_flatten
 
 from k3lab.model import Cache
+from k3lab.model.backbone import Backbone
 from k3lab.model.feed_forward import GatedFeedForward
 from k3lab.model.kda import KimiDeltaAttention, ShortConvolution
 from k3lab.model.layers import RMSNorm
 from k3lab.model.mla import GatedMLA
 from k3lab.model.moe import Experts, LatentMoE, Router
+from k3lab.model.residuals import site_queries
 from k3lab.ops.attention import sigmoid_gate
-from k3lab.ops.decode import ExpertWeights, KDAWeights, kda_step, paged_attention, step_experts
+from k3lab.ops.decode import ExpertWeights, KDAWeights, depth_step, kda_step, paged_attention, step_experts
 from k3lab.ops.glu import glu
+from k3lab.ops.rms_norm import rms_norm
 from k3lab.ops.rms_norm.reference import widened
 from k3lab.ops.routing import route
 
@@ -136,6 +140,27 @@ class HeadStep:
         return F.linear(x, self.weight)
 
 
+class DepthStep:
+    """The residual stream: `output` is what the previous sublayer wrote, or the embedding before site 0."""
+
+    def __init__(self, backbone: Backbone) -> None:
+        sites, blocks = backbone.sites, backbone.sublayers_per_block
+        self.gains, self.eps = widened(torch.stack([site.norm.weight for site in sites])), sites[0].norm.eps
+        self.queries = None if blocks is None else site_queries(sites)
+        # How many sources each site has. Plain residuals have one, the running sum.
+        self.counts = [1] + [2 + block for block, size in enumerate(blocks or ()) for _ in range(size)]
+
+    def open(self, embedding: Tensor) -> Tensor:
+        return embedding.new_empty(self.counts[-1], *embedding.shape)
+
+    def __call__(self, sources: Tensor, site: int, output: Tensor) -> Tensor:
+        if self.queries is None:
+            return rms_norm(sources[0].add_(output) if site else sources[0].copy_(output), self.gains[site], self.eps)
+        count = self.counts[site]
+        adds = site > 0 and count == self.counts[site - 1]
+        return depth_step(sources[:count], output, adds, self.queries[site], self.gains[site], self.eps)
+
+
 Step = KDAStep | MLAStep | MoEStep | DenseStep | HeadStep
 
 _STEPS = {KimiDeltaAttention: KDAStep, GatedMLA: MLAStep, LatentMoE: MoEStep, GatedFeedForward: DenseStep}
@@ -146,6 +171,24 @@ def rearranged(module: nn.Module, dtype: torch.dtype, is_head: bool = False) -> 
     """None for a module that must be called as it is, since it or a part of it is the user's own or has hooks."""
     kind = (_STEPS if not is_head else {nn.Linear: HeadStep}).get(type_before_parametrizations(module))
     return kind(module, dtype) if kind and _is_plain(module) else None
+
+
+def overwrite(old: Step | DepthStep | None, new: Step | DepthStep | None, borrowed: set[int]) -> bool:
+    """Make `old` equal to `new` at its own addresses. False if that cannot be done, or would write to `borrowed`."""
+    if old is None or new is None:
+        return False
+    (kept, structure), (fresh, fresh_structure) = tree_flatten(vars(old)), tree_flatten(vars(new))
+    if structure != fresh_structure:
+        return False
+    for target, source in zip(kept, fresh, strict=True):
+        if not (isinstance(target, Tensor) and isinstance(source, Tensor)):
+            if target != source:
+                return False
+        elif target.data_ptr() != source.data_ptr():
+            if target.untyped_storage().data_ptr() in borrowed:
+                return False
+            target.copy_(source)
+    return True
 
 
 def _is_plain(module: nn.Module) -> bool:

@@ -12,6 +12,7 @@ from k3lab.model.errors import ModelError
 from k3lab.ops.documents import Documents
 
 PAGE = 32  # Tokens.
+FIRST_PAGES = 256  # A pool starts with these, and doubles.
 
 
 def pages_for(tokens: int) -> int:
@@ -94,7 +95,7 @@ class Cache:
             raise ModelError(f"the cache is full: all {self.max_pages * PAGE} tokens of it are in use")
         if (lacking := wanted - held - len(self._spare_pages)) > 0:
             old = len(self._users)
-            new = 1 + min(self.max_pages, 1 << (old + lacking - 2).bit_length())
+            new = 1 + min(self.max_pages, max(FIRST_PAGES, 1 << (old + lacking - 2).bit_length()))
             _grow(self._rows, new)
             self._users = np.pad(self._users, (0, new - old))
             self._spare_pages[:0] = range(new - 1, old - 1, -1)

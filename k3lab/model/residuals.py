@@ -41,10 +41,13 @@ class Stream(Protocol):
 def open_stream(embedding: Tensor, sites: Sequence[Site], sublayers_per_block: Sequence[int] | None) -> Stream:
     if sublayers_per_block is None:
         return PlainStream(embedding, sites)
-    # w · (γ ⊙ v̂) = (w ⊙ γ) · v̂, so a source is normalised once for all sites.
-    queries = widened(torch.stack([site.query for site in sites])) * torch.stack([site.key_gain for site in sites])
     gains = torch.stack([site.norm.weight for site in sites])
-    return depth_stream(embedding, queries, gains, sublayers_per_block, sites[0].norm.eps)
+    return depth_stream(embedding, site_queries(sites), gains, sublayers_per_block, sites[0].norm.eps)
+
+
+def site_queries(sites: Sequence[Site]) -> Tensor:
+    """w · (γ ⊙ v̂) = (w ⊙ γ) · v̂, so a source is normalised once for all sites."""
+    return widened(torch.stack([site.query for site in sites])) * torch.stack([site.key_gain for site in sites])
 
 
 class PlainStream:

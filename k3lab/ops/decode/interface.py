@@ -1,9 +1,14 @@
-"""The entry points of the decoding operations."""
+"""The entry points of the decoding operations. Rows may be strided; the last axis of every tensor is dense."""
 
 from torch import Tensor
 
 from k3lab.ops.decode import reference
 from k3lab.ops.decode.reference import ExpertWeights, KDAWeights
+from k3lab.ops.dispatch import use_triton
+
+MAX_STATE_WIDTH = 128
+MAX_ROW_WIDTH = 16384
+MAX_PAGE_ROW_BYTES = 1280
 
 
 def kda_step(projected: Tensor, weights: KDAWeights, windows: Tensor, states: Tensor, slots: Tensor) -> Tensor:
@@ -16,6 +21,11 @@ def kda_step(projected: Tensor, weights: KDAWeights, windows: Tensor, states: Te
         states: [slots, heads, key, value]. Updated in place.
         slots: [rows], each row's index in those two.
     """
+    too_wide = f"a state wider than {MAX_STATE_WIDTH} does not fit in registers"
+    if use_triton("kda_step", projected, too_wide if states.shape[2] > MAX_STATE_WIDTH else None):
+        from k3lab.ops.decode import kda
+
+        return kda.kda_step(projected, weights, windows, states, slots)
     return reference.kda_step(projected, weights, windows, states, slots)
 
 
@@ -32,6 +42,11 @@ def paged_attention(
         positions: [rows], the last token that each row sees.
         scale: of the logits.
     """
+    too_wide = f"a page with more than {MAX_PAGE_ROW_BYTES} bytes for each token does not fit in shared memory"
+    if use_triton("paged_attention", pages, too_wide if pages.shape[2] * pages.itemsize > MAX_PAGE_ROW_BYTES else None):
+        from k3lab.ops.decode import attention
+
+        return attention.paged_attention(q_latent, q_shared, pages, table, positions, scale)
     return reference.paged_attention(q_latent, q_shared, pages, table, positions, scale)
 
 
@@ -45,4 +60,43 @@ def step_experts(x: Tensor, experts: Tensor, shares: Tensor, weights: ExpertWeig
         weights: the routed experts, in the dtype of `x`.
         shared: [rows, 2 · units], the shared experts' gate and up branches. There may be no units.
     """
+    if use_triton("step_experts", x):
+        from k3lab.ops.decode import experts as kernels
+
+        return kernels.step_experts(x, experts, shares, weights, shared)
     return reference.step_experts(x, experts, shares, weights, shared)
+
+
+def depth_step(sources: Tensor, output: Tensor, adds: bool, query: Tensor, gain: Tensor, eps: float) -> Tensor:
+    """Write `output` to the stream of Attention Residuals, and read the next site's normalised mixture, [rows, width].
+
+    Args:
+        sources: [count, rows, width], dense: the finished blocks, and last the one under way. Updated in place.
+        output: [rows, width], in the dtype of `sources`.
+        adds: whether `output` is added to the last source, or begins it.
+        query: [width], the site's pseudo-query multiplied by the gain of its key norm, in float32 or better.
+        gain: [width], of the norm that follows the mixture.
+        eps: of both norms.
+    """
+    too_wide = f"a row of width {len(query)} does not fit in registers" if len(query) > MAX_ROW_WIDTH else None
+    if use_triton("depth_step", output, too_wide):
+        from k3lab.ops.decode import depth
+
+        return depth.depth_step(sources, output, adds, query, gain, eps)
+    return reference.depth_step(sources, output, adds, query, gain, eps)
+
+
+def draw(logits: Tensor, banned: Tensor, temperatures: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
+    """A token for each row, and its log-probability: the first whose cumulative probability exceeds the row's uniform.
+
+    Args:
+        logits: [rows, vocabulary].
+        banned: [vocabulary] bool, the tokens that get no probability.
+        temperatures: [rows]. At 0 the likeliest token is taken, and its log-probability is that at temperature 1.
+        uniforms: [rows] from [0, 1), a column of the same table as `temperatures`.
+    """
+    if use_triton("draw", logits):
+        from k3lab.ops.decode import drawing
+
+        return drawing.draw(logits, banned, temperatures, uniforms)
+    return reference.draw(logits, banned, temperatures, uniforms)

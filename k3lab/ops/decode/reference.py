@@ -10,7 +10,9 @@ from k3lab.ops.experts.reference import routed_experts
 from k3lab.ops.gated_norm.reference import gated_rms_norm
 from k3lab.ops.glu.reference import Caps, glu
 from k3lab.ops.kda.reference import activate
-from k3lab.ops.rms_norm.reference import rms_norm
+from k3lab.ops.rms_norm.reference import inverse_rms, rms_norm, widened
+
+CROWDED = 3  # Slots for each row, up to which KDA's states are updated where they lie.
 
 
 class KDAWeights(NamedTuple):
@@ -42,13 +44,25 @@ def kda_step(projected: Tensor, weights: KDAWeights, windows: Tensor, states: Te
     decay, gate = decay.unflatten(1, (heads, width)), gate.unflatten(1, (heads, width))
     q, k, v, g, beta = activate(q, k, v, decay, beta, weights.A_log, weights.dt_bias, weights.lower_bound)
 
-    # Both products read the decayed state, so that it is passed over once: qᵀ(S + k uᵀ) = qᵀS + (q · k) u.
-    state = states.index_select(0, slots).mul_(g.exp()[..., None])
-    recalled, out = (torch.stack([k, q], 2) @ state).unbind(2)
-    written = beta[..., None] * (v - recalled)
-    states.index_copy_(0, slots, state.addcmul_(k[..., None], written[:, :, None]))
-    out = out.addcmul((q * k).sum(-1, keepdim=True), written)
+    inputs = [q, k, v, g, beta[..., None]]
+    if len(states) <= CROWDED * len(slots):
+        # Passing over the idle slots too costs less than moving the others out and back. Zeros leave them as they are.
+        joined = q.new_zeros(len(states), heads, 4 * width + 1).index_copy_(0, slots, torch.cat(inputs, -1))
+        out = _advance(states, *joined.split(width, -1)).index_select(0, slots)
+    else:
+        state = states.index_select(0, slots)
+        out = _advance(state, *inputs)
+        states.index_copy_(0, slots, state)
     return gated_rms_norm(out, gate, weights.gain, weights.eps).flatten(1).to(projected.dtype)
+
+
+def _advance(state: Tensor, *inputs: Tensor) -> Tensor:
+    """Both products read the decayed state, so that it is passed over once: qᵀ(S + k uᵀ) = qᵀS + (q · k) u."""
+    q, k, v, g, beta = inputs
+    recalled, out = (torch.stack([k, q], 2) @ state.mul_(g.exp()[..., None])).unbind(2)
+    written = beta * (v - recalled)
+    state.addcmul_(k[..., None], written[:, :, None])
+    return out.addcmul((q * k).sum(-1, keepdim=True), written)
 
 
 def paged_attention(
@@ -67,3 +81,25 @@ def step_experts(x: Tensor, experts: Tensor, shares: Tensor, weights: ExpertWeig
         mixed = rms_norm(mixed, weights.gain, weights.eps)
     gate, up = shared.tensor_split(2, 1)
     return torch.cat([mixed, glu(gate, up, weights.caps)], 1)
+
+
+def depth_step(sources: Tensor, output: Tensor, adds: bool, query: Tensor, gain: Tensor, eps: float) -> Tensor:
+    (sources[-1].add_ if adds else sources[-1].copy_)(output)
+    values = widened(sources)
+    scores = (values @ query)[..., None] * inverse_rms(values, eps)
+    return rms_norm((scores.softmax(0) * values).sum(0), gain, eps).to(sources.dtype)
+
+
+def tempered(logits: Tensor, banned: Tensor, temperatures: Tensor) -> Tensor:
+    """The logits of the distribution that is drawn from."""
+    return (widened(logits) / temperatures.where(temperatures > 0, 1)[:, None]).masked_fill_(banned, -torch.inf)
+
+
+def draw(logits: Tensor, banned: Tensor, temperatures: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
+    log_probs = tempered(logits, banned, temperatures).log_softmax(-1)
+    mass = log_probs.exp().cumsum_(-1)
+    drawn = torch.searchsorted(mass, uniforms[:, None] * mass[:, -1:], right=True).clamp_max_(mass.shape[1] - 1)
+    # Rounding can land on a token that has no probability, about once in ten million draws.
+    possible = (temperatures[:, None] > 0) & (log_probs.gather(1, drawn) > -torch.inf)
+    tokens = drawn.where(possible, log_probs.max(-1, keepdim=True).indices)
+    return tokens[:, 0], log_probs.gather(1, tokens)[:, 0]

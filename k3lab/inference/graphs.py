@@ -1,0 +1,87 @@
+"""Decoding steps as CUDA graphs. A step's few hundred kernels take longer to launch than to run."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from k3lab.inference.sampling import PADDING
+
+FEWEST_ROWS = 8
+FEWEST_PAGES = 32
+
+Drawn = tuple[Tensor, Tensor]
+Forward = Callable[
+    [Tensor, Tensor, Tensor, bool], Drawn
+]  # Columns, page table, sampling settings, whether to truncate.
+
+
+def can_capture(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+class Bucket(NamedTuple):
+    rows: int
+    pages: int
+    truncate: bool
+
+    @classmethod
+    def holding(cls, rows: int, pages: int, truncate: bool) -> "Bucket":
+        """Powers of two; above 64 rows, where padding begins to cost, also the sizes halfway between them."""
+        size = max(FEWEST_ROWS, 1 << (rows - 1).bit_length())
+        size = size * 3 // 4 if 64 < rows <= size * 3 // 4 else size
+        return cls(size, max(FEWEST_PAGES, 1 << (pages - 1).bit_length()), truncate)
+
+
+class Recorder:
+    """Captures graphs that share their memory, which is safe since each one's results are read before the next runs."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._stream, self._pool = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
+
+    def capture(self, function: Callable[[], Drawn]) -> tuple[Callable[[], None], Drawn]:
+        """What replays `function`, and where its results appear."""
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            function()  # Compiles the kernels and gives cuBLAS its workspace, which a capture may not.
+        torch.cuda.current_stream().wait_stream(self._stream)
+        # A capture begun in inference mode leaves the random generator unfit for a trainer's captures.
+        with torch.inference_mode(False):
+            graph = torch.cuda.CUDAGraph()
+            capture = torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local")
+            with capture, torch.inference_mode():
+                results = function()
+        return graph.replay, results
+
+
+class Graph:
+    """One bucket's step. Its inputs lie in one buffer, so that they travel in one copy.
+
+    Rows that no sequence fills hold zeros, which name the cache's spare slot and page. All rows do during the
+    capture, whose trial run therefore changes no sequence.
+    """
+
+    def __init__(self, bucket: Bucket, forward: Forward, recorder: Recorder, device: torch.device) -> None:
+        self._host = torch.zeros(bucket.rows * (6 + bucket.pages), dtype=torch.int64, pin_memory=device.type == "cuda")
+        self._columns, self._table, self._settings = (part.numpy() for part in _parts(self._host, bucket.rows))
+        self._settings[:] = PADDING
+        self._inputs = self._host.to(device, copy=True)
+        columns, table, settings = _parts(self._inputs, bucket.rows)
+        self._replay, self._results = recorder.capture(lambda: forward(columns, table, settings, bucket.truncate))
+
+    def __call__(self, columns: np.ndarray, table: np.ndarray, settings: np.ndarray) -> Drawn:
+        """The results are overwritten by the next step."""
+        rows, pages = table.shape
+        self._columns[:, :rows], self._table[:rows, :pages], self._settings[:rows] = columns, table, settings
+        self._columns[:, rows:], self._table[rows:, 0], self._settings[rows:] = 0, 0, PADDING
+        self._inputs.copy_(self._host, non_blocking=True)
+        self._replay()
+        tokens, log_probs = self._results
+        return tokens[:rows], log_probs[:rows]
+
+
+def _parts(buffer: Tensor, rows: int) -> tuple[Tensor, Tensor, Tensor]:
+    columns, settings, table = buffer.tensor_split([4 * rows, 6 * rows])
+    return columns.view(4, rows), table.view(rows, -1), settings.view(torch.float32).view(rows, 4)

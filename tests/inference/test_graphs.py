@@ -1,0 +1,185 @@
+"""The graph path: on a GPU as it is, and elsewhere with a recorder that replays operations as a CUDA graph would."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils import parametrize
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import k3lab
+from k3lab.inference import Sampling, decoder
+from k3lab.inference.graphs import Bucket
+from k3lab.model import K3, Cache
+from k3lab.ops.dispatch import use_kernels
+from tests.inference.helpers import assert_as_in_one_pass, engine_for, expected_log_probs, finish, picture, text
+from tests.model.helpers import VARIANTS, toy_model
+from tests.ops.compile_for import CARDS, compile_for
+
+
+class Tape(TorchDispatchMode):
+    """Like a graph, a replay runs no Python, and reads and writes the very tensors that the capture saw."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        result = operation(*args, **kwargs or {})
+        tensors = [leaf for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor)]
+        by_position = operation is torch.ops.aten.index.Tensor and all(x.dtype != torch.bool for x in tensors)
+        counts = torch.Tag.dynamic_output_shape in operation.tags and not by_position
+        assert not (counts or (tensors and isinstance(result, int | float))), f"{operation} would wait for the device"
+        if isinstance(tree_leaves(result)[0], torch.Tensor):
+            self.calls.append((operation, args, kwargs or {}, tree_leaves(result)))
+        return result
+
+    def replay(self):
+        for operation, args, kwargs, results in self.calls:
+            for old, new in zip(results, tree_leaves(operation(*args, **kwargs)), strict=True):
+                if old.data_ptr() != new.data_ptr():
+                    old.copy_(new)
+
+
+@pytest.fixture
+def captures(monkeypatch):
+    tapes = []
+
+    class Recorder:
+        def __init__(self, device):
+            pass
+
+        def capture(self, function):
+            function()
+            with Tape() as tape:
+                results = function()
+            tapes.append(tape)
+            return tape.replay, results
+
+    monkeypatch.setattr(decoder, "Recorder", Recorder)
+    monkeypatch.setattr(decoder, "can_capture", lambda device: True)
+    return tapes
+
+
+def samplings(*lengths, **settings):
+    return [Sampling(length, 1.0, seed, **settings) for seed, length in enumerate(lengths)]
+
+
+@torch.no_grad()
+def train(model):
+    for weight in model.parameters():
+        weight.mul_(1 + 0.2 * torch.randn_like(weight))
+
+
+def test_buckets():
+    rows = [Bucket.holding(count, 1, False).rows for count in (1, 8, 9, 48, 64, 65, 96, 97, 3000)]
+    assert rows == [8, 8, 16, 64, 64, 96, 96, 128, 3072]
+    assert [Bucket.holding(1, pages, False).pages for pages in (1, 32, 33)] == [32, 32, 64]
+
+
+def test_replays_follow_the_batch_as_it_changes_and_the_cache_as_it_moves(captures, monkeypatch):
+    monkeypatch.setattr("k3lab.model.cache.FIRST_PAGES", 1)
+    monkeypatch.setattr("k3lab.inference.graphs.FEWEST_PAGES", 1)
+    engine = engine_for(toy_model(mla_use_nope=False).double())
+    generations = [engine.submit(text(29), *samplings(14)), engine.submit(text(3), *samplings(5, top_p=0.8, top_k=9))]
+    for _ in range(6):
+        engine.step()
+    generations += engine.submit_group(text(5), samplings(*range(2, 11)))
+    finish(engine)
+    assert_as_in_one_pass(engine, generations)
+    assert 3 < len(captures) < 8  # Of 14 steps.
+
+
+def test_graphs_outlive_an_update_and_see_it(captures):
+    engine = engine_for(toy_model().double())
+    for _ in range(2):
+        assert_as_in_one_pass(engine, engine.generate([text(3), text(4)], samplings(3, 3)))
+        train(engine.model)
+        engine.refresh()
+    assert len(captures) == 1
+
+
+def test_graphs_do_not_outlive_the_tensors_that_they_read_or_write_to_the_model(captures):
+    class Halved(nn.Module):
+        def forward(self, weight):
+            return weight / 2
+
+    model = toy_model().double()
+    engine, head = engine_for(model), model.lm_head.weight.clone()
+
+    def replace_embedding():
+        model.embed_tokens.weight.data = torch.randn_like(head)
+
+    for change in (
+        list,
+        replace_embedding,
+        lambda: parametrize.register_parametrization(model.lm_head, "weight", Halved()),
+    ):
+        change()
+        engine.refresh()
+        assert_as_in_one_pass(engine, engine.generate([text(3)], samplings(3)))
+    assert len(captures) == 3
+    assert torch.equal(model.lm_head.parametrizations.weight.original, head)
+
+
+def test_a_hooked_model_decodes_without_graphs_and_says_so(captures, caplog):
+    model = toy_model().double()
+    model.backbone.sublayers[1].register_forward_hook(lambda _, __, out: -out)
+    engine = engine_for(model)
+    assert_as_in_one_pass(engine, engine.generate([text(3)], samplings(3)))
+    assert not captures and "without CUDA graphs" in caplog.text
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter")
+@pytest.mark.parametrize(
+    "name", ["k3", *(pytest.param(name, marks=pytest.mark.slow) for name in ("all mla", "kimi linear", "no latent"))]
+)
+def test_the_kernels_continue_what_the_model_prefilled(name):
+    pytest.importorskip("triton")
+    engine = engine_for(toy_model(**VARIANTS[name], num_hidden_layers=2))
+    generations = [engine.submit(text(length), *samplings(3)) for length in (31, 2)]
+    engine.step()
+    with use_kernels("triton"):
+        finish(engine)
+    assert_as_in_one_pass(engine, generations, 1e-4)
+
+
+def decode_small():
+    config = replace(k3lab.load_recipe("pretrain/small").model, vision_config=None)
+    with torch.device("meta"), torch.inference_mode():
+        model = K3(replace(config, num_hidden_layers=4, attn_res_num_blocks=2))
+        step = decoder.Decoder(model, Cache(), torch.zeros(config.vocab_size).bool(), torch.bfloat16, False)
+        for rows, pages in ((64, 32), (8, 64), (96, 32)):
+            step._forward(torch.zeros(4, rows).long(), torch.zeros(rows, pages).long(), torch.zeros(rows, 4), False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["sm_89", "sm_90"])
+def test_the_kernels_of_small_fit_and_no_batch_size_compiles_another(target):
+    pytest.importorskip("triton")
+    kernels = compile_for(target, decode_small)
+    assert all(kernel.shared_memory <= CARDS[target].shared_memory for kernel in kernels), kernels
+    names = "kda_step_kernel attend_to_pages join_splits step_expert_hidden step_expert_output join_experts"
+    names += " depth_step_kernel draw_kernel"
+    ours = [kernel for kernel in kernels if kernel.name in names.split()]
+    assert sorted(kernel.name for kernel in ours) == sorted(names.split())
+    assert not any(kernel.spilled_bytes for kernel in ours), ours
+
+
+@pytest.mark.gpu
+def test_graphs_on_a_gpu_give_the_log_probabilities_of_one_float32_pass():
+    config = replace(k3lab.load_recipe("pretrain/quickstart").model, media_placeholder_token_id=63)
+    model = K3(replace(config, initializer_range=0.06)).cuda()
+    engine = engine_for(model, prefill_tokens=64)
+    for settings in ({}, {"top_k": 1000}):
+        prompts = [picture(4, 4).then(text(150)), *(text(length) for length in range(1, 60, 5))]
+        generations = engine.generate(prompts, samplings(*range(40, 1, -3), **settings))
+        assert engine._decoder._graphs
+        with use_kernels("torch"):
+            errors = torch.cat([expected_log_probs(engine, g) - torch.tensor(g.log_probs) for g in generations]).abs()
+        # Rounding sends a few tokens to other experts, so the largest error says little.
+        assert errors.median() < 0.02 and errors.mean() < 0.04, (errors.median(), errors.mean())
+        train(model)
+        engine.refresh()
