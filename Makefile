@@ -26,7 +26,7 @@ test-slow: install
 
 # With a GPU, these run the kernels in bfloat16 and not in Triton's interpreter.
 test-gpu: install
-	$(BIN)/python -m pytest tests/ops tests/vision tests/modules/test_kernels.py
+	$(BIN)/python -m pytest tests/ops tests/vision tests/inference tests/modules/test_kernels.py
 
 lint: install
 	$(BIN)/ruff check .

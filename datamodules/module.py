@@ -81,6 +81,7 @@ class PackedDataModule(LightningDataModule):
         self._position: str | None = None  # after the last batch that was consumed
         self._loaded: dict[str, Any] | None = None
         self._warned: set[str] = set()
+        self.val_tallies: dict[str, Tally] = {}  # by source, as far as this rank's last validation has read
 
     def check(self) -> None:
         """Refuse what can be known quickly: missing shards, shards that start with nothing usable, a bad tokenizer."""
@@ -146,7 +147,7 @@ class PackedDataModule(LightningDataModule):
 
     def val_dataloader(self) -> BatchLoader | list[BatchLoader]:
         """Each sample once over all ranks. To even out the ranks, a last batch may be all padding."""
-        return BatchLoader(self._validation_batches) if self.config.sources("val") else []
+        return BatchLoader(self.validation_batches) if self.config.sources("val") else []
 
     def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
         # Lightning fetches a batch ahead, so only now is this one certain to be trained on.
@@ -229,12 +230,12 @@ class PackedDataModule(LightningDataModule):
         sources = {name: {"place": {"pass_index": index + 1}} for name, index in passes.items()}
         return {"stream": {"round": 0, "rows": 0, "sources": sources}}
 
-    def _validation_batches(self) -> Iterator[Batch]:
+    def validation_batches(self) -> Generator[Batch, None, None]:
         planner = self._planner("val")
         ledger = Ledger(self.config.max_bad_share, self._warned)
         with closing(deliver(planner, planner.validation, self._pins_memory)) as deliveries:
             for delivery in deliveries:
-                ledger.enter(delivery)
+                self.val_tallies = ledger.enter(delivery)
                 yield delivery.batch
 
     def _captioned_images(self) -> Generator[CaptionedImage, None, None]:

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from k3lab.config.recipe import load_recipe
-    from k3lab.pretrained import export, load
+    from k3lab.pretrained import export, load, load_engine
 
-__all__ = ["export", "load", "load_recipe"]
+__all__ = ["export", "load", "load_engine", "load_recipe"]
 
-_HOMES = {"export": "pretrained", "load": "pretrained", "load_recipe": "config.recipe"}
+_HOMES = {"export": "pretrained", "load": "pretrained", "load_engine": "pretrained", "load_recipe": "config.recipe"}
 _SUBPACKAGES = ("callbacks", "datamodules", "inference", "model", "modules", "ops", "optim", "vision")
 
 

@@ -15,6 +15,7 @@ from k3lab.model import ModelConfig
 from k3lab.vision import ImageProcessor
 
 KEY = "k3lab"
+RECIPE_KEY = "k3lab_recipe"  # Only in the checkpoints of `fit`.
 FORMAT_VERSION = 1
 
 log = logging.getLogger(__name__)

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from k3lab.checkpoints import KEY, read_checkpoint, read_newest_checkpoint
+from k3lab.checkpoints import KEY, RECIPE_KEY, read_checkpoint, read_newest_checkpoint
 from k3lab.datamodules import Tokenizer
 from k3lab.errors import UserError
+from k3lab.inference import Engine
 from k3lab.model import K3, ModelConfig, huggingface
 from k3lab.model.huggingface.tensors import ALWAYS_FLOAT32
 from k3lab.vision import ImageProcessor
@@ -26,6 +27,7 @@ class Pretrained:
     state_dict: dict[str, Tensor]
     tokenizer: Tokenizer | None
     image_processor: ImageProcessor | None
+    recipe: dict[str, Any] | None = None  # As plain values, if `fit` saved the model.
 
     def build(self, dtype: torch.dtype = torch.float32) -> K3:
         with torch.random.fork_rng(devices=[]):
@@ -40,6 +42,20 @@ class Pretrained:
 def load(path: str | PathLike[str], *, dtype: torch.dtype = torch.float32, trust_code: bool = False) -> K3:
     """The model at `path`, on the CPU and in eval mode. `trust_code` lets it import the layer classes that it names."""
     return read_pretrained(path, trust_code).build(dtype)
+
+
+def load_engine(path: str | PathLike[str], *, trust_code: bool = False) -> Engine:
+    """An engine that generates with the model at `path`, on a CUDA GPU if there is one."""
+    pretrained = read_pretrained(path, trust_code)
+    tokenizer = require_tokenizer(pretrained, path)
+    model = pretrained.build().to("cuda" if torch.cuda.is_available() else "cpu")
+    return Engine(model, tokenizer, pretrained.image_processor)
+
+
+def require_tokenizer(pretrained: Pretrained, path: str | PathLike[str]) -> Tokenizer:
+    if pretrained.tokenizer is None:
+        raise UserError(f"{path} has no tokenizer.json, so text cannot be turned into its tokens")
+    return pretrained.tokenizer
 
 
 def export(
@@ -88,6 +104,7 @@ def read_pretrained(path: str | PathLike[str], trust_code: bool = False) -> Pret
         {name.removeprefix("model."): t for name, t in checkpoint["state_dict"].items() if name.startswith("model.")},
         Tokenizer.from_json(ours["tokenizer"]) if ours["tokenizer"] else None,
         ImageProcessor.from_dict(ours["image_processor"]) if ours["image_processor"] else None,
+        checkpoint.get(RECIPE_KEY),
     )
 
 

@@ -19,7 +19,8 @@ COMMANDS = {
     "sweep": "train the arms of an ablation over several seeds, and report",
     "report": "write a sweep's tables, plots and conclusion",
     "data": "pack your files into shards, or check shards",
-    "generate": "continue a prompt, or describe a picture",
+    "eval": "score a model on shards, or with lm-evaluation-harness",
+    "generate": "continue a prompt, describe a picture or video, or answer a message",
     "export": "write a model in the Hugging Face layout",
 }
 # By name, since importing these classes would take seconds.

@@ -36,7 +36,7 @@ def load_recipe(recipe: str | Path = files.DEFAULT_RECIPE, overrides: Sequence[s
 def read_recipe(recipe: str | Path = files.DEFAULT_RECIPE, overrides: Sequence[str] = ()) -> "Draft":
     """Read a recipe, given as a path or a built-in's name, and overrides of the form `key=value`."""
     file = files.find(str(recipe))
-    layers = [_BASE, *file_layers(file), Layer("", [_setting(override) for override in overrides])]
+    layers = [_BASE, *file_layers(file), Layer("", [read_override(override) for override in overrides])]
     return Draft(layers, _default_folder(file, overrides))
 
 
@@ -145,7 +145,8 @@ def _defaults() -> dict[str, Any]:
     return to_plain({"run": run, "model": ModelConfig(), "data": data, "optim": OptimConfig()})
 
 
-def _setting(override: str) -> tuple[tuple[str, ...], Any]:
+def read_override(override: str) -> tuple[tuple[str, ...], Any]:
+    """`key=value` as a setting of a `Layer`."""
     key, equals, text = override.partition("=")
     key = key.strip().lstrip("+")  # Hydra's habit
     if not equals or not key:

@@ -8,7 +8,7 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from k3lab.checkpoints import KEY, DamagedCheckpointError, checkpoints_in, read_checkpoint
+from k3lab.checkpoints import KEY, RECIPE_KEY, DamagedCheckpointError, checkpoints_in, read_checkpoint
 from k3lab.config.keys import flatten
 from k3lab.config.parse import parse
 from k3lab.config.recipe import load_recipe
@@ -28,7 +28,6 @@ MAY_CHANGE = (
     *("trainer.log_every_n_steps", "trainer.enable_progress_bar", "trainer.enable_model_summary", "trainer.profiler"),
 )
 _TRAINER_DEFAULTS = {f"trainer.{name}": p.default for name, p in inspect.signature(Trainer).parameters.items()}
-_RECIPE_KEY = "k3lab_recipe"
 _START_OVER = "--restart sets the old run aside and starts over"
 
 
@@ -39,7 +38,7 @@ class KeepRecipe(Callback):
         self.recipe = recipe
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        checkpoint[_RECIPE_KEY] = self.recipe.to_dict()
+        checkpoint[RECIPE_KEY] = self.recipe.to_dict()
 
 
 @dataclass(frozen=True)
@@ -67,10 +66,10 @@ def read_history(folder: RunFolder) -> History | None:
         except DamagedCheckpointError as error:
             damaged[file] = str(error)
             continue
-        if _RECIPE_KEY not in content:
+        if RECIPE_KEY not in content:
             raise UserError(f"{file} was not saved by fit. Start a new run from it with run.init_from; {_START_OVER}")
         # The checkpoint's copy, since recipe.yaml may have been edited. The plug-ins that watched may be gone by now.
-        recipe = parse(Recipe, content[_RECIPE_KEY] | {"callbacks": {}, "loggers": {}})
+        recipe = parse(Recipe, content[RECIPE_KEY] | {"callbacks": {}, "loggers": {}})
         return History(recipe, summary, damaged, file, content["global_step"], content[KEY])
     return History(load_recipe(folder.recipe, ["callbacks=null", "loggers=null"]), summary, damaged)
 

@@ -1,0 +1,115 @@
+"""Caption the pictures of some shards, and compare with their references."""
+
+import hashlib
+import json
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from importlib.util import find_spec
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from k3lab.callbacks.sample_captions import names_all
+from k3lab.datamodules import DataError, Encoded, Source, encode_prompt
+from k3lab.datamodules.builtin import resolve
+from k3lab.datamodules.samples import Sample
+from k3lab.datamodules.shards import read_shard
+from k3lab.errors import UserError
+from k3lab.evaluation.coco import coco_metrics
+from k3lab.evaluation.settings import Captions
+from k3lab.inference import Engine, Sampling
+from k3lab.vision import ImageError
+
+log = logging.getLogger(__name__)
+
+PROMPTS_AT_ONCE = 128
+
+
+@dataclass
+class Picture:
+    """Samples that hold the same file are one picture, with the captions of all as its references."""
+
+    source: str
+    sample: str  # The first that holds it.
+    caption: str = ""
+    references: list[str] = field(default_factory=list)
+    keywords: list[list[Any]] = field(default_factory=list)  # Of each sample that lists some.
+
+    def take_references(self, sample: Sample) -> None:
+        listed, keywords = sample.metadata.get("captions"), sample.metadata.get("keywords")
+        texts = [text.strip() for text in listed if isinstance(text, str)] if isinstance(listed, list) else []
+        if sample.caption not in texts:  # No list, or one of another text than the source's.
+            self.references.append(sample.caption or "")
+        elif not self.references or not set(texts) <= {*self.references, ""}:  # Each sample may repeat the list.
+            self.references += filter(None, texts)
+        if keywords and isinstance(keywords, list):
+            self.keywords.append(keywords)
+
+
+def score_captions(
+    engine: Engine, sources: Mapping[str, Source], settings: Captions, progress: Callable[[str], None]
+) -> dict[str, float]:
+    """For all the pictures, and for each source if there are several. Empty if there are no captioned pictures."""
+    pictures: list[Picture] = []
+    sampling = Sampling(settings.max_new_tokens)
+    if settings.file:
+        _write(settings.file, pictures, "a")  # Fail now rather than after the work.
+    for name, source in sources.items() if engine.image_processor and settings.limit != 0 else ():
+        prompts = _prompts(engine, name, source, settings.limit)
+        while batch := list(islice(prompts, PROMPTS_AT_ONCE)):
+            generations = engine.generate([prompt for _, prompt in batch], sampling)
+            for (picture, _), generation in zip(batch, generations, strict=True):
+                picture.caption = generation.text
+                pictures.append(picture)
+            progress(f"captions: {len(pictures):,} pictures")
+    if settings.file:
+        _write(settings.file, pictures, "w")
+    if not pictures:
+        return {}
+
+    with_coco = find_spec("pycocoevalcap") is not None
+    if not with_coco:
+        log.warning("BLEU, ROUGE-L and CIDEr are left out. They need pycocoevalcap: pip install 'k3lab[eval]'")
+    groups = {"val": pictures}
+    if len(sources) > 1:
+        groups |= {f"val/{name}": [picture for picture in pictures if picture.source == name] for name in sources}
+    scores = {prefix: _metrics(group, with_coco) for prefix, group in groups.items() if group}
+    return {f"{prefix}/{name}": value for prefix, metrics in scores.items() for name, value in metrics.items()}
+
+
+def _prompts(engine: Engine, name: str, source: Source, limit: int | None) -> Iterator[tuple[Picture, Encoded]]:
+    """Each new picture. Its references are complete only at the end, since any later sample may add one."""
+    seen: dict[bytes, Picture] = {}
+    for record in (record for shard in resolve(source.patterns, "val") for record in read_shard(shard)):
+        with suppress(DataError, ImageError):  # The pass for the loss counts and names bad samples.
+            sample = Sample.from_record(record, source.text)
+            if sample.caption is None or sample.media[0].is_video:
+                continue
+            file = sample.media[0].data
+            identity = hashlib.sha256(file).digest()
+            if identity not in seen and (limit is None or len(seen) < limit):
+                prompt = encode_prompt(engine.tokenizer, engine.image_processor, "", [file])
+                seen[identity] = Picture(name, record.name)
+                yield seen[identity], prompt
+            if identity in seen:
+                seen[identity].take_references(sample)
+
+
+def _metrics(pictures: list[Picture], with_coco: bool) -> dict[str, float]:
+    metrics: dict[str, float] = {"pictures": len(pictures)}
+    if named := [names_all(picture.caption, keywords) for picture in pictures for keywords in picture.keywords]:
+        metrics["caption_accuracy"] = sum(named) / len(named)
+    if with_coco:
+        metrics |= coco_metrics([p.caption for p in pictures], [p.references for p in pictures])
+    return metrics
+
+
+def _write(file: Path, pictures: list[Picture], mode: str) -> None:
+    rows = ({key: getattr(p, key) for key in ("source", "sample", "caption", "references")} for p in pictures)
+    try:
+        with file.open(mode) as stream:
+            stream.writelines(json.dumps(row) + "\n" for row in rows)
+    except OSError as error:
+        raise UserError(f"cannot write captions.file {file}: {error.strerror}") from error

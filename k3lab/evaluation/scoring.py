@@ -1,0 +1,90 @@
+"""Score a model on what the settings name: loss and captions on shards, and harness tasks."""
+
+import logging
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from importlib.util import find_spec
+from itertools import islice
+from os import PathLike
+
+import torch
+
+from k3lab.datamodules import PackedDataModule
+from k3lab.errors import UserError
+from k3lab.evaluation.captions import score_captions
+from k3lab.evaluation.settings import Trainer, read_settings
+from k3lab.inference import Engine
+from k3lab.inference.modes import evaluating
+from k3lab.modules.objective import losses_by_token
+from k3lab.modules.validation import ValidationTotals
+from k3lab.pretrained import read_pretrained, require_tokenizer
+
+log = logging.getLogger(__name__)
+
+_DTYPES = {"bf16-mixed": torch.bfloat16, "32-true": torch.float32, "64-true": torch.float64}
+
+
+def evaluate(
+    path: str | PathLike[str],
+    overrides: Sequence[str] = (),
+    *,
+    trust_code: bool = False,
+    progress: Callable[[str], None] = lambda text: None,
+) -> dict[str, float]:
+    """What `k3lab eval` reports, given `key=value` overrides. `progress` hears how far the work has come."""
+    pretrained = read_pretrained(path, trust_code)
+    settings = read_settings(overrides, pretrained)
+    has_shards = bool(settings.data.config().sources("val"))
+    if not has_shards and not settings.harness.tasks:
+        raise UserError(f"there is nothing to score {path} on: add data.val=SHARDS or harness.tasks=TASKS")
+    if settings.harness.tasks and find_spec("lm_eval") is None:
+        raise UserError("harness.tasks needs lm-evaluation-harness: pip install 'k3lab[eval]'")
+    tokenizer = require_tokenizer(pretrained, path)
+    device, dtype = _placement(settings.trainer)
+
+    data = PackedDataModule(
+        settings.data.config(),
+        vocab_size=pretrained.config.vocab_size,
+        tokenizer=tokenizer,
+        image_processor=pretrained.image_processor,
+    )
+    model = pretrained.build(torch.promote_types(dtype, torch.float32)).to(device)
+    engine = Engine(model, tokenizer, data.image_processor, dtype=dtype)
+    metrics: dict[str, float] = {}
+    if settings.harness.tasks:
+        from k3lab.evaluation.harness import HarnessModel, score_tasks
+
+        progress("scoring the harness's tasks")
+        metrics |= score_tasks(HarnessModel(engine, settings.data.seq_len), settings.harness)
+    if has_shards:
+        metrics |= _score_losses(engine, data, settings.trainer.limit_val_batches, progress)
+        metrics |= score_captions(engine, data.config.sources("val"), settings.captions, progress)
+    return metrics
+
+
+def _placement(trainer: Trainer) -> tuple[torch.device, torch.dtype]:
+    if trainer.accelerator in ("cuda", "gpu") and not torch.cuda.is_available():
+        raise UserError(f"trainer.accelerator is {trainer.accelerator}, but PyTorch finds no CUDA GPU")
+    on_gpu = trainer.accelerator != "cpu" and torch.cuda.is_available()
+    precision = trainer.precision or ("bf16-mixed" if on_gpu else "32-true")
+    return torch.device("cuda" if on_gpu else "cpu"), _DTYPES[precision]
+
+
+def _score_losses(
+    engine: Engine, data: PackedDataModule, limit: int | None, progress: Callable[[str], None]
+) -> dict[str, float]:
+    """The batches, the losses and the sums are those of validation during training."""
+    totals, targets = ValidationTotals(world_size=1), 0
+    with closing(data.validation_batches()) as batches:
+        for batch in islice(batches, limit):
+            targets += int(batch.loss_mask.sum())
+            with evaluating(engine.model, engine.dtype, engine.device):
+                losses = losses_by_token(engine.model, batch.to(engine.device))
+            totals.add(batch.source, losses.sum(), batch.loss_mask.sum(), batch.target_bytes)
+            progress(f"loss: {targets:,} tokens")
+        if next(batches, None) is not None:
+            log.warning("The loss covers the first %d batches only; trainer.limit_val_batches=null takes all.", limit)
+    if not targets:
+        raise UserError("no sample of data.val could be scored; `k3lab data check` says why")
+    skipped = sum(tally.skipped for tally in data.val_tallies.values())
+    return totals.metrics() | {"val/tokens": targets, "val/skipped": skipped}

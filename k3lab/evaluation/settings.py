@@ -1,0 +1,109 @@
+"""The keys of `eval`. Those that a recipe has too mean the same here, and default to the run's own values."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, Literal
+
+from k3lab.config.keys import UnknownKeyError, keys_of
+from k3lab.config.merge import Layer, apply
+from k3lab.config.parse import parse
+from k3lab.config.recipe import read_override
+from k3lab.datamodules import DataConfig, Source
+from k3lab.errors import UserError
+from k3lab.pretrained import Pretrained
+
+Precision = Literal["bf16-mixed", "32-true", "64-true"]
+
+
+@dataclass(frozen=True)
+class Data:
+    val: str | list[str] | dict[str, Source] | None = None
+    seq_len: int = DataConfig.seq_len
+    batch_size: int = DataConfig.batch_size
+    num_workers: int = 0
+    max_image_patches: int | None = None
+    max_bad_share: float = DataConfig.max_bad_share
+
+    def __post_init__(self) -> None:
+        if isinstance(self.val, dict) and "shards" in self.val:
+            raise UserError("data.val.shards: a source needs a name, as in data.val.photos.shards")
+        self.config()
+
+    def config(self) -> DataConfig:
+        return DataConfig(train="unread", **vars(self))
+
+
+@dataclass(frozen=True)
+class Trainer:
+    accelerator: Literal["auto", "cpu", "cuda", "gpu"] = "auto"
+    precision: Precision | None = None  # None is bf16-mixed on a GPU and 32-true elsewhere.
+    limit_val_batches: int | None = None
+
+    def __post_init__(self) -> None:
+        _require_at_least(self, limit_val_batches=1)
+
+
+@dataclass(frozen=True)
+class Captions:
+    limit: int | None = None  # Pictures of each source.
+    max_new_tokens: int = 64
+    file: Path | None = None  # JSON Lines: each picture's caption and references.
+
+    def __post_init__(self) -> None:
+        _require_at_least(self, limit=0, max_new_tokens=1)
+
+
+@dataclass(frozen=True)
+class Harness:
+    tasks: tuple[str, ...] = ()  # Names, YAML files, or both.
+    num_fewshot: int | None = None  # None leaves it to each task.
+    limit: int | None = None  # Documents of each task.
+
+    def __post_init__(self) -> None:
+        _require_at_least(self, num_fewshot=0, limit=1)
+
+
+@dataclass(frozen=True)
+class Settings:
+    data: Data = field(default_factory=Data)
+    trainer: Trainer = field(default_factory=Trainer)
+    captions: Captions = field(default_factory=Captions)
+    harness: Harness = field(default_factory=Harness)
+
+
+def read_settings(overrides: Sequence[str], pretrained: Pretrained | None = None) -> Settings:
+    """`overrides` on top of how `pretrained` was validated. Harness tasks replace its shards, unless asked for too."""
+    given = Layer("", [read_override(override) for override in overrides])
+    tree = _inherited(pretrained) if pretrained else {}
+    names_shards = any(".".join(path).startswith("data.val") for path, _ in given.settings)
+    if names_shards and "trainer" in tree:
+        tree["trainer"].pop("limit_val_batches", None)  # It was chosen for the run's own shards.
+    apply(tree, given)
+    if tree.get("harness") and not names_shards and parse(Harness, tree["harness"], "harness").tasks:
+        apply(tree, Layer("", [(("data", "val"), None)]))
+    try:
+        return parse(Settings, tree)
+    except UnknownKeyError as error:
+        known = [key for key, _ in keys_of(Settings) if "." in key]
+        hint = str(UnknownKeyError(error.key, error.siblings, known))
+        raise UserError(hint.replace("A recipe takes", "eval takes")) from error
+
+
+def _inherited(pretrained: Pretrained) -> dict[str, Any]:
+    if pretrained.recipe is None:
+        return {"data": {"seq_len": min(Data.seq_len, pretrained.config.max_position_embeddings)}}
+    data, trainer = pretrained.recipe["data"], pretrained.recipe["trainer"]
+    precision = {32: "32-true", 64: "64-true"}.get(trainer.get("precision"), trainer.get("precision"))
+    limit = trainer.get("limit_val_batches")  # Lightning reads 1.0 as all, and 0 as no validation.
+    names = [key.name for key in fields(Data) if key.name != "num_workers"]  # Those suited another machine.
+    return {
+        "data": {name: data[name] for name in names},
+        "trainer": {"precision": precision, "limit_val_batches": limit if isinstance(limit, int) and limit else None},
+    }
+
+
+def _require_at_least(section: object, **minimums: int) -> None:
+    for name, minimum in minimums.items():
+        if (value := getattr(section, name)) is not None and value < minimum:
+            raise UserError(f"{name} must be at least {minimum}, not {value}")
