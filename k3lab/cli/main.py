@@ -21,6 +21,7 @@ COMMANDS = {
     "data": "pack your files into shards, or check shards",
     "eval": "score a model on shards, or with lm-evaluation-harness",
     "generate": "continue a prompt, describe a picture or video, or answer a message",
+    "demo": "open a page to ask a model about pictures, and see inside it",
     "export": "write a model in the Hugging Face layout",
 }
 # By name, since importing these classes would take seconds.

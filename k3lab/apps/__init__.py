@@ -1,0 +1,1 @@
+"""What puts a trained model in front of people."""
