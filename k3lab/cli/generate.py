@@ -4,8 +4,9 @@ import argparse
 import json
 import sys
 from collections.abc import Iterable
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TextIO
 
 from k3lab.cli.model_arguments import add_model_argument
 from k3lab.errors import UserError
@@ -41,18 +42,14 @@ def run(args: argparse.Namespace) -> None:
     tools = _read_tools(args.tools) if args.tools else []
     chat = bool(args.chat or args.effort or args.system or args.tools)
 
-    import torch
-
     from k3lab.datamodules import Message, as_media, encode_chat, encode_prompt
-    from k3lab.inference import Engine, Sampling
-    from k3lab.pretrained import read_pretrained
+    from k3lab.inference import Sampling
+    from k3lab.pretrained import load_engine
 
     sampling = Sampling(args.max_new_tokens, args.temperature, args.seed, args.top_k, args.top_p, args.stop)
     media = [as_media(file) for file in args.image]
-    pretrained = read_pretrained(args.model, args.trust_code)
-    tokenizer, processor = pretrained.tokenizer, pretrained.image_processor
-    if tokenizer is None:
-        raise UserError(f"{args.model} has no tokenizer.json, so text cannot be turned into its tokens")
+    engine = load_engine(args.model, trust_code=args.trust_code)
+    tokenizer, processor = engine.tokenizer, engine.image_processor
     if chat:
         messages = [
             *([Message("system", [args.system])] if args.system else []),
@@ -62,7 +59,6 @@ def run(args: argparse.Namespace) -> None:
     else:
         prompt = encode_prompt(tokenizer, processor, args.prompt, media)
 
-    engine = Engine(pretrained.build().to("cuda" if torch.cuda.is_available() else "cpu"), tokenizer, processor)
     if args.json:
         (generation,) = engine.generate([prompt], sampling)
         print(json.dumps(_as_json(generation, _reply(generation, tokenizer, args.effort) if chat else None)))
@@ -86,19 +82,11 @@ def _read_tools(file: Path) -> list[dict[str, Any]]:
 
 
 def _reply(generation: "Generation", tokenizer: "Tokenizer", effort: str | None) -> "Reply":
-    """The reply, as far as the generation's text goes: that leaves out a stop string, and what may become one."""
-    from dataclasses import replace
-
     from k3lab.datamodules import parse_reply
 
     reply = parse_reply(tokenizer, generation.tokens, effort)
-    if not generation.sampling.stop:
-        return reply
-    text, whole = generation.text, tokenizer.decode(generation.tokens)
-    start = (
-        whole.find("<|open|>response<|sep|>", len(reply.reasoning)) + len("<|open|>response<|sep|>") if effort else 0
-    )
-    return replace(reply, reasoning=reply.reasoning[: len(text)], response=reply.response[: max(0, len(text) - start)])
+    reasoning, response = generation.before_stop(reply.reasoning), generation.before_stop(reply.response)
+    return replace(reply, reasoning=reasoning, response=response)
 
 
 def _print_reply(stream: Iterable["Generation"], tokenizer: "Tokenizer", effort: str | None) -> None:
@@ -106,8 +94,9 @@ def _print_reply(stream: Iterable["Generation"], tokenizer: "Tokenizer", effort:
     thought = said = ""
     for generation in stream:
         reply = _reply(generation, tokenizer, effort)
-        ended = bool(reply.reasoning and (reply.response or generation.finish_reason))
-        thought = _print_more(reply.reasoning + "\n" * ended, thought, sys.stderr)
+        thought = _print_more(reply.reasoning, thought, sys.stderr)
+        if thought and not said and (reply.response or generation.finish_reason):
+            print(file=sys.stderr)
         said = _print_more(reply.response, said, sys.stdout)
     print()
     for call in reply.tool_calls:
@@ -118,13 +107,11 @@ def _print_reply(stream: Iterable["Generation"], tokenizer: "Tokenizer", effort:
         print(f"The reply was cut off after {len(generation.tokens)} tokens; see --max-new-tokens.", file=sys.stderr)
 
 
-def _print_more(text: str, shown: str, file: Any) -> str:
+def _print_more(text: str, shown: str, file: TextIO) -> str:
     print(text[len(shown) :], end="", file=file, flush=True)
     return text
 
 
 def _as_json(generation: "Generation", reply: "Reply | None") -> dict[str, Any]:
-    from dataclasses import asdict
-
     fields = {name: getattr(generation, name) for name in ("text", "tokens", "log_probs", "finish_reason")}
     return {**fields, "prompt_tokens": len(generation.prompt.ids), **({"reply": asdict(reply)} if reply else {})}

@@ -46,7 +46,7 @@ class Decoder:
             self._depth = depth
             self._graphs.clear()
         for index, module in enumerate(self._modules):
-            step = rearranged(module, self.dtype, module is model.lm_head)
+            step = rearranged(module, self.dtype)
             if not (self._graphs and overwrite(self._steps[index], step, borrowed)):
                 self._steps[index] = step
                 self._graphs.clear()

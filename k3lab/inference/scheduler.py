@@ -31,7 +31,7 @@ class Scheduler:
         self._prefill_tokens, self._chunked = prefill_tokens, chunked
         self._queue: deque[Request] = deque()
         self._admitted: list[Request] = []  # Between steps at most one, which is partly fed.
-        self._kept: dict[Generation, int] = {}
+        self._kept: dict[Generation | None, int] = {}  # To its slot, oldest first.
 
     def add(self, sequence: Encoded, members: list[Generation], after: Generation | None = None) -> None:
         for start in range(0, len(members), self.max_sequences):
@@ -83,7 +83,8 @@ class Scheduler:
 
     def start(self) -> None:
         """The members of the requests that are now fed begin to run, as far as there are pages to tell them apart."""
-        sources, forks = [], []
+        sources: list[int] = []
+        forks: list[Generation] = []
         for request in [request for request in self._admitted if not request.left]:
             first, *others = request.members
             for member in others:
@@ -108,16 +109,15 @@ class Scheduler:
         if not self._queue or len(self._queue[0].members) > seats:
             return False
         request = self._queue[0]
-        kept = request.after is not None and request.after in self._kept
-        pages = pages_for(len(request.sequence.ids))
-        if kept:
-            pages -= pages_for(int(self.cache.lengths[self._kept[request.after]]))  # type: ignore[index]
+        kept = self._kept.get(request.after)
+        fed = 0 if kept is None else int(self.cache.lengths[kept])
+        pages = pages_for(len(request.sequence.ids)) - pages_for(fed)
         # A spare page for each sequence, so that admitting one does not at once preempt another.
         others = self.max_sequences - seats
         if not self._make_room(pages + others + len(request.members), spared=request.after) and others:
             return False
-        request.slot = self._kept.pop(request.after) if kept else self.cache.open()  # type: ignore[arg-type]
-        request.fed, request.after = int(self.cache.lengths[request.slot]), None
+        request.slot = self.cache.open() if kept is None else self._kept.pop(request.after)
+        request.fed, request.after = fed, None
         self._admitted.append(self._queue.popleft())
         self.cache.reserve(request.slot, len(request.sequence.ids))
         return True

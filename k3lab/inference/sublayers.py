@@ -4,7 +4,8 @@ Projections that share an input or an output become one product, in the compute 
 are derived from its module's weights, and is tested against that module's `forward`.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -163,14 +164,19 @@ class DepthStep:
 
 Step = KDAStep | MLAStep | MoEStep | DenseStep | HeadStep
 
-_STEPS = {KimiDeltaAttention: KDAStep, GatedMLA: MLAStep, LatentMoE: MoEStep, GatedFeedForward: DenseStep}
-_PARTS = {*_STEPS, Experts, Router, RMSNorm, ShortConvolution, nn.Linear, nn.Identity}
+_STEPS: dict[type, Callable[[Any, torch.dtype], Step]] = {
+    KimiDeltaAttention: KDAStep,
+    GatedMLA: MLAStep,
+    LatentMoE: MoEStep,
+    GatedFeedForward: DenseStep,
+    nn.Linear: HeadStep,
+}
+_PARTS = {*_STEPS, Experts, Router, RMSNorm, ShortConvolution, nn.Identity}
 
 
-def rearranged(module: nn.Module, dtype: torch.dtype, is_head: bool = False) -> Step | None:
+def rearranged(module: nn.Module, dtype: torch.dtype) -> Step | None:
     """None for a module that must be called as it is, since it or a part of it is the user's own or has hooks."""
-    kind = (_STEPS if not is_head else {nn.Linear: HeadStep}).get(type_before_parametrizations(module))
-    return kind(module, dtype) if kind and _is_plain(module) else None
+    return _STEPS[type_before_parametrizations(module)](module, dtype) if _is_plain(module) else None
 
 
 def overwrite(old: Step | DepthStep | None, new: Step | DepthStep | None, borrowed: set[int]) -> bool:

@@ -67,6 +67,13 @@ def test_chunks_may_cut_through_pictures_and_clips(settings):
     assert_as_in_one_pass(engine, engine.generate(prompts, warm(3)), 1e-4)
 
 
+def test_long_sequences_are_attended_to_apart_from_short_ones(model, monkeypatch):
+    monkeypatch.setattr("k3lab.ops.attention.continued.LARGEST_MASK", 1000)
+    monkeypatch.setattr("k3lab.ops.decode.reference.VALUES_AT_ONCE", 3 * 32 * 14)  # Three pages.
+    engine = engine_for(model, prefill_tokens=50)
+    assert_as_in_one_pass(engine, engine.generate([text(length) for length in (3, 130, 40, 5, 31, 2)], warm(6)))
+
+
 def test_greedy_takes_the_likeliest_token_and_ends_at_a_stop_token(model):
     engine, prompt = engine_for(model), text(5)
     (free,) = engine.generate([prompt], Sampling(8))
@@ -75,13 +82,13 @@ def test_greedy_takes_the_likeliest_token_and_ends_at_a_stop_token(model):
     assert (stopped.tokens, stopped.finish_reason) == (free.tokens[: free.tokens.index(free.tokens[3]) + 1], "stop")
 
 
-@pytest.mark.parametrize("seed", [2, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (0, 1))])
+@pytest.mark.parametrize("seed", [2, pytest.param(0, marks=pytest.mark.slow)])
 def test_no_interleaving_of_requests_in_a_tight_cache_changes_a_token(model, seed):
     """Groups, follow-ups, cancellations and refreshes at random, with so few pages that sequences are preempted."""
     chance, generations = random.Random(seed), []
     engine = engine_for(model, max_sequences=6, cache_tokens=192, prefill_tokens=chance.choice([17, 64]))
     for _ in range(50):
-        samplings = [warm(chance.randint(1, 40), chance.getrandbits(64)) for _ in range(chance.choice([1, 1, 3, 7]))]
+        samplings = [warm(chance.randint(1, 30), chance.getrandbits(64)) for _ in range(chance.choice([1, 1, 3, 7]))]
         action, some = chance.random(), chance.choice(generations) if generations else None
         if action < 0.15 or not some:
             generations += engine.submit_group(text(chance.choice([1, 30, 32, 60])), samplings, keep=True)

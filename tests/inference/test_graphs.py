@@ -169,7 +169,7 @@ def test_the_kernels_of_small_fit_and_no_batch_size_compiles_another(target):
 
 
 @pytest.mark.gpu
-def test_graphs_on_a_gpu_give_the_log_probabilities_of_one_float32_pass():
+def test_graphs_on_a_gpu_are_as_exact_as_one_pass_in_bfloat16():
     config = replace(k3lab.load_recipe("pretrain/quickstart").model, media_placeholder_token_id=63)
     model = K3(replace(config, initializer_range=0.06)).cuda()
     engine = engine_for(model, prefill_tokens=64)
@@ -178,8 +178,12 @@ def test_graphs_on_a_gpu_give_the_log_probabilities_of_one_float32_pass():
         generations = engine.generate(prompts, samplings(*range(40, 1, -3), **settings))
         assert engine._decoder._graphs
         with use_kernels("torch"):
-            errors = torch.cat([expected_log_probs(engine, g) - torch.tensor(g.log_probs) for g in generations]).abs()
+            exact = torch.cat([expected_log_probs(engine, generation) for generation in generations])
+            with torch.autocast("cuda", torch.bfloat16):
+                rounded = torch.cat([expected_log_probs(engine, generation) for generation in generations])
+        ours = torch.cat([torch.tensor(generation.log_probs) for generation in generations])
         # Rounding sends a few tokens to other experts, so the largest error says little.
-        assert errors.median() < 0.02 and errors.mean() < 0.04, (errors.median(), errors.mean())
+        errors = [(log_probs - exact).abs().quantile(0.75) for log_probs in (ours, rounded)]
+        assert errors[0] < 2 * errors[1], errors
         train(model)
         engine.refresh()

@@ -33,8 +33,8 @@ def continued_attention(q: Tensor, kv: Tensor, shared_key: Tensor, new: Document
     q, k, v = (x if x.shape[2] == width else F.pad(x, (0, width - x.shape[2])) for x in (q, k, v))
     with sdpa_kernel(BACKENDS):
         for batch in new.table(_batches, whole):
-            by_head = (x.transpose(1, 2) for x in (q[batch.queries], k[batch.keys], v[batch.keys]))
-            mixed = F.scaled_dot_product_attention(*by_head, attn_mask=_visible(batch), scale=scale)
+            queries, keys, values = (x.transpose(1, 2) for x in (q[batch.queries], k[batch.keys], v[batch.keys]))
+            mixed = F.scaled_dot_product_attention(queries, keys, values, _visible(batch), scale=scale)
             out[batch.queries] = mixed.transpose(1, 2)[..., : out.shape[2]].to(out.dtype)
     return out
 

@@ -5,13 +5,16 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import sdpa_kernel
 
+from k3lab.ops.attention.continued import BACKENDS
 from k3lab.ops.experts.reference import routed_experts
 from k3lab.ops.gated_norm.reference import gated_rms_norm
 from k3lab.ops.glu.reference import Caps, glu
 from k3lab.ops.kda.reference import activate
 from k3lab.ops.rms_norm.reference import inverse_rms, rms_norm, widened
 
+VALUES_AT_ONCE = 2**19  # Of gathered pages on a CPU, whose cache then holds them.
 CROWDED = 3  # Slots for each row, up to which KDA's states are updated where they lie.
 
 
@@ -68,11 +71,27 @@ def _advance(state: Tensor, *inputs: Tensor) -> Tensor:
 def paged_attention(
     q_latent: Tensor, q_shared: Tensor, pages: Tensor, table: Tensor, positions: Tensor, scale: float
 ) -> Tensor:
-    rows = pages.index_select(0, table.flatten()).view(len(table), 1, -1, pages.shape[2])
-    visible = torch.arange(rows.shape[2], device=rows.device) <= positions[:, None, None, None]
-    # The heads stand where queries would, since they share their keys.
-    q = torch.cat([q_latent, q_shared], -1)[:, None]
-    return F.scaled_dot_product_attention(q, rows, rows, visible, scale=scale)[:, 0, :, : q_latent.shape[2]]
+    q, latent = torch.cat([q_latent, q_shared], -1), q_latent.shape[2]
+    pages_at_once = max(1, VALUES_AT_ONCE // pages[0].numel())
+    if not pages.is_cpu or table.numel() <= pages_at_once:
+        return _attend(q, pages, table, positions, scale)[..., :latent]
+    # On the host, lengths can be read without waiting. Rows of like length go together, so that little is padding.
+    lengths, order = (positions // pages.shape[1] + 1).sort(descending=True)
+    out, start = torch.empty_like(q), 0
+    while start < len(order):
+        width = int(lengths[start])
+        rows = order[start : start + max(1, pages_at_once // width)]
+        out[rows] = _attend(q[rows], pages, table[rows, :width], positions[rows], scale)
+        start += len(rows)
+    return out[..., :latent]
+
+
+def _attend(q: Tensor, pages: Tensor, table: Tensor, positions: Tensor, scale: float) -> Tensor:
+    """The heads stand where queries would, since they share their keys. The keys are the values too."""
+    keys = pages.index_select(0, table.flatten()).view(len(table), 1, -1, pages.shape[2])
+    visible = torch.arange(keys.shape[2], device=keys.device) <= positions[:, None, None, None]
+    with sdpa_kernel(BACKENDS):
+        return F.scaled_dot_product_attention(q[:, None], keys, keys, visible, scale=scale)[:, 0]
 
 
 def step_experts(x: Tensor, experts: Tensor, shares: Tensor, weights: ExpertWeights, shared: Tensor) -> Tensor:
