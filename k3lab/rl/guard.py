@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, replace
-from typing import Generic, Literal, TypeVar
+from typing import Generic, TypeVar
 
 from k3lab.datamodules.samples import Message
 from k3lab.errors import UserError
@@ -25,7 +25,7 @@ Outcome = TypeVar("Outcome")
 
 @dataclass(frozen=True)
 class Lost:
-    kind: Literal["raised", "timeout", "not_finite"]
+    kind: str  # From a guard: "raised", "timeout" or "not_finite".
     detail: str
 
 

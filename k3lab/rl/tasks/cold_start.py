@@ -31,7 +31,20 @@ def conversations(tasks: Sequence[Task], count: int, split: Split = "train") -> 
     random = Random("efforts")
     for sample in chain.from_iterable(zip_longest(*(task.demonstrations(count, split) for task in tasks))):
         if sample is not None:
-            yield replace(sample, effort=random.choice(EFFORTS))
+            yield at_effort(sample, random.choice(EFFORTS))
+
+
+def at_effort(sample: Sample, effort: str) -> Sample:
+    """Each thought opens by repeating the effort.
+
+    A small model would otherwise learn to ignore the distant instruction, and distillation could hardly teach it to
+    tell the efforts apart.
+    """
+    messages = [
+        replace(message, reasoning=f"{effort}:{message.reasoning or ''}") if message.is_target else message
+        for message in sample.messages
+    ]
+    return replace(sample, messages=messages, effort=effort)
 
 
 def task_tokenizer(tasks: Sequence[Task], vocab_size: int) -> Tokenizer:
@@ -44,7 +57,7 @@ def task_tokenizer(tasks: Sequence[Task], vocab_size: int) -> Tokenizer:
         raise UserError(f"there are no demonstrations of {', '.join(task.name for task in tasks)}")
     seen = Counter(phrase for sample in samples for phrase in set(_fixed_phrases(sample)))
     whole = {phrase for phrase, times in seen.items() if times >= COMMON * len(samples)}
-    whole |= {word for task in tasks for word in task.words}
+    whole |= {word for task in tasks for word in task.words} | {f"{effort}:" for effort in EFFORTS}
     if vocab_size < MIN_VOCAB_SIZE + len(whole):
         raise UserError(f"vocab_size must be at least {MIN_VOCAB_SIZE + len(whole)} for these tasks, got {vocab_size}")
 

@@ -1,6 +1,5 @@
 import re
 from collections import Counter, defaultdict
-from dataclasses import replace
 from itertools import permutations
 from statistics import fmean
 
@@ -14,7 +13,7 @@ from k3lab.datamodules.encoding import Encoder
 from k3lab.errors import UserError
 from k3lab.rl.tasks import Arithmetic, Coding, Counting, Lookup, Message, ToolCall, coding, write_cold_start
 from k3lab.rl.tasks.base import text_of
-from k3lab.rl.tasks.cold_start import conversations, task_tokenizer
+from k3lab.rl.tasks.cold_start import at_effort, conversations, task_tokenizer
 from k3lab.rl.tasks.generated import STYLES
 from k3lab.vision import ImageProcessor, open_image
 
@@ -79,7 +78,7 @@ def test_the_long_style_is_right_and_an_idle_policy_is_not(task):
 @every_task
 def test_the_documented_taus_separate_the_styles_at_every_difficulty(task, encoder):
     def length(sample):
-        document = encoder.encode(replace(sample, effort="low"))
+        document = encoder.encode(at_effort(sample, "low"))
         targets = document.ids[document.table[1] == 1].tolist()
         return (
             len(targets) if task.counts == "output" else parse_reply(encoder.tokenizer, targets, "low").thinking_tokens
@@ -179,6 +178,7 @@ def test_the_cold_start_is_shards_that_train_on_the_assistant_alone(tmp_path):
     batch = next(iter(data.train_dataloader()))
     learnt = data.tokenizer.decode(batch.input_ids[batch.loss_mask].tolist())
     assert 'tool="price"' in learnt
+    assert "max:" in learnt
     assert "role=" not in learnt
     assert "effort" not in learnt
 
