@@ -57,4 +57,6 @@ def test_experts_round_the_input_of_every_product():
     experts, inputs = make_layer(21, 3, 2, 64, 32, torch.float32)
     actual = outputs_and_gradients(partial(routed_experts, experts=experts, caps=CAPS, activations=MXFP8), inputs)
     errors = {name: relative_error(actual[name], t) for name, t in outputs_and_gradients(by_token, inputs).items()}
-    assert max(errors.values()) < 1e-4, errors  # Leaving out either rounding gives 2e-2.
+    assert max(errors.values()) < 5e-3, errors  # A value may round the other way.
+    unrounded = routed_experts(**inputs, experts=experts, caps=CAPS)
+    assert relative_error(actual["output 0"], unrounded) > 2e-2
