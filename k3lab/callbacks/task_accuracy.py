@@ -13,6 +13,7 @@ from k3lab.rl.data import RolloutDataModule
 from k3lab.rl.problems import Problems
 from k3lab.rl.ranks import Ranks
 from k3lab.rl.sampler import Sampler
+from k3lab.rl.trajectories import Group
 from k3lab.rl.transcripts import transcript
 
 SHOWN = 4  # Transcripts for each task and effort.
@@ -30,10 +31,10 @@ class TaskAccuracy(Callback):
             return
         data = trainer.datamodule  # type: ignore[attr-defined]
         budgets, config = (data.budgets, data.config) if isinstance(data, RolloutDataModule) else (Budgets(), None)
-        ranks, own, texts, shown = Ranks(trainer.global_rank, trainer.world_size), [], [], Counter[tuple[str, str]]()
+        ranks = Ranks(trainer.global_rank, trainer.world_size)
         groups = list(ranks.share(evaluation.held_out_groups(self.problems)))
         self.sampler.begin(trainer.global_step)
-        own += (evaluation.answer_of(group, budgets, config) for group in self.sampler.play(groups))
+        own = [evaluation.answer_of(group, budgets, config) for group in self.sampler.play(groups)]
         answers = sorted(answer for rank in ranks.gather(own) for answer in rank)
         k3_module(pl_module).log_reduced(evaluation.validation_metrics(answers))
         if not trainer.is_global_zero:
@@ -41,15 +42,20 @@ class TaskAccuracy(Callback):
 
         lines = "".join(json.dumps(answer._asdict()) + "\n" for answer in answers)
         write_atomically(output_path(trainer, evaluation.FILE), lines)
-        for group in groups:  # The first problems, since the first to finish would be the shortest.
+        self._write(trainer, "val", self._validation_transcripts(groups))
+        if isinstance(data, RolloutDataModule):
+            self._write(trainer, "train", self._training_transcripts(data))
+
+    def _validation_transcripts(self, groups: list[Group]) -> list[str]:
+        """Of the first problems, since the first to finish would be the shortest."""
+        texts, shown = [], Counter[tuple[str, str]]()
+        for group in groups:
             shown[group.name, group.effort] += 1
             if shown[group.name, group.effort] <= SHOWN:
                 (member,) = group.members
                 outcome = f"lost ({member.lost})" if member.lost else f"task reward {member.reward:g}"
                 texts.append(transcript(group, member, self.sampler.tokenizer, outcome))
-        self._write(trainer, "val", texts)
-        if isinstance(data, RolloutDataModule):
-            self._write(trainer, "train", self._training_transcripts(data))
+        return texts
 
     def _training_transcripts(self, data: RolloutDataModule) -> list[str]:
         groups = list(dict.fromkeys(item.group for item in data.scored))[:GROUPS_SHOWN]

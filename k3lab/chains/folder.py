@@ -15,6 +15,7 @@ class ChainFolder:
         self.path = path
         self.manifest = path / "chain.json"
         self.summary = path / "summary.json"
+        self.checkpoints = path / "checkpoints"  # A link to the last stage's, which makes the folder a model.
         self.report = path / "report.md"
         self.plot = path / "effort.png"
 

@@ -45,15 +45,17 @@ def run_chain(chain: Chain, *, restart: bool = False) -> None:
         done = [name for name in recipes if name not in left]
         say("chain", f"{folder.path}: {', '.join(recipes)}" + f"\nalready finished: {', '.join(done)}" * bool(done))
         folder.write_stages(list(recipes))
+        folder.checkpoints.unlink(missing_ok=True)
         if left:
             folder.summary.unlink(missing_ok=True)
             _Launcher(chain, recipes, left).run()
+        folder.checkpoints.symlink_to(Path(list(recipes)[-1], "checkpoints"))
         write_atomically(folder.summary, json.dumps(_summary(folder, list(recipes)), indent=2) + "\n")
 
 
 def _stages_left(chain: Chain, recipes: dict[str, Recipe], folder: ChainFolder) -> list[str]:
     """A stage that builds on one which is to be trained further is out of date, and is set aside."""
-    left, outdated = [], []
+    left, outdated = list[str](), list[str]()
     for name, stage in chain.stages.items():
         run = folder.run(name)
         run.check_usable()

@@ -52,7 +52,9 @@ def read_chain(draft: Draft) -> Chain:
     """Each of these applies on top of the one before: what a stage extends, the chain's files, the stage's own
     settings in them, the command line, and its settings for that stage."""
     base, *written, typed = draft.layers
-    shared = [_without_stages(layer) for layer in (*written, typed)]
+    shared = [_without(layer, "stages", _PER_DEVICE) for layer in (*written, typed)]
+    if ("run", "init_from") in _paths(shared[-1]):
+        raise UserError("run.init_from would replace every stage's start; give it to one, as stages.NAME.run.init_from")
     folder = replace(draft, layers=shared).run().dir
     own: dict[str, list[Layer]] = {}
     per_device = None
@@ -73,27 +75,26 @@ def read_chain(draft: Draft) -> Chain:
 
     stages: dict[str, Stage] = {}
     for name, layers in own.items():
-        if not re.fullmatch(r"[\w-]{1,100}", name) or name.casefold() in map(str.casefold, stages):
-            raise UserError(f"stages.{name}: a stage names a folder, so use letters, digits, _ and -, each name once")
+        if not re.fullmatch(r"[\w-]{1,100}", name) or name.casefold() in ("checkpoints", *map(str.casefold, stages)):
+            raise UserError(
+                f"stages.{name}: a stage names a folder, so give it a free name of letters, digits, _ and -"
+            )
         if any(path[:2] == ("run", "dir") for layer in layers for path in _paths(layer)):
             raise UserError(f"stages.{name} sets run.dir, but its folder is {folder / name}")
-        settings = [Layer(layer.source, [s for s in layer.settings if s[0] != ("extends",)]) for layer in layers]
-        stack = [
-            *_extended(name, layers),
-            *shared[:-1],
-            *(layer for layer in settings if layer.source),
-            shared[-1],
-            *(layer for layer in settings if not layer.source),
-        ]
+        plain = [_without(layer, "extends") for layer in layers]
+        in_files, in_command = ([x for x in plain if bool(x.source) == in_file] for in_file in (True, False))
         needs: set[str] = set()
-        stack = [Layer(x.source, [(p, _refer(v, name, stages, folder, needs)) for p, v in x.settings]) for x in stack]
+        stack = [
+            Layer(layer.source, [(path, _refer(value, name, stages, folder, needs)) for path, value in layer.settings])
+            for layer in (*_extended(name, layers), *shared[:-1], *in_files, shared[-1], *in_command)
+        ]
         placed = Layer("", [(("run", "dir"), str(folder / name))])
         stages[name] = Stage(name, replace(draft, layers=[base, *stack, placed]), frozenset(needs))
     return Chain(folder, stages, per_device)
 
 
-def _without_stages(layer: Layer) -> Layer:
-    return Layer(layer.source, [item for item in layer.settings if item[0][0] not in ("stages", _PER_DEVICE)])
+def _without(layer: Layer, *sections: str) -> Layer:
+    return Layer(layer.source, [item for item in layer.settings if item[0][0] not in sections])
 
 
 def _by_stage(layer: Layer) -> Iterator[tuple[str, list[Setting] | None]]:

@@ -90,6 +90,8 @@ def check_post_training(recipe: Recipe) -> None:
         used = [section for section, default in _NEED_TASKS.items() if getattr(recipe, section) != default]
         if used or traces:
             raise RecipeError("tasks", f"{[*used, *traces][0]} needs tasks: extend a fragment such as tasks/arithmetic")
+    if (cache := recipe.rollouts.cache_tokens) is not None and cache < recipe.data.seq_len:
+        raise RecipeError("rollouts.cache_tokens", "rollouts.cache_tokens must hold one sequence of data.seq_len")
     teachers = recipe.rl.teachers if recipe.rl else {}
     named = {f"rl.teachers.{name}.tasks": teacher.tasks for name, teacher in teachers.items()}
     for key, names in {"rollouts.tasks": recipe.rollouts.tasks, **named}.items():

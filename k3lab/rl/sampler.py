@@ -82,7 +82,8 @@ class Sampler:
 
     def step(self) -> list[Group]:
         """One step of the engine. Returns the groups that it completed."""
-        touched, answering = {}, []
+        touched: dict[Group, None] = {}
+        answering = []
         for generation in self.engine.step():
             _, group, member = self._running.pop(id(generation))
             touched[group] = None
@@ -203,7 +204,7 @@ class Sampler:
         room = self.seq_len - len(member.segments[-1].sequence.ids)
         return room if self.config.max_tokens is None else min(room, self.config.max_tokens - member.output_tokens)
 
-    def _lose(self, group: Group, kind: Any, detail: str) -> Lost:
+    def _lose(self, group: Group, kind: str, detail: str) -> Lost:
         self._warnings[kind] += 1
         if self._warnings[kind] <= WARNINGS_OF_A_KIND:
             log.warning("A sample of %s is lost: %s", group.problem.id, detail)

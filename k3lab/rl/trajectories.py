@@ -59,7 +59,8 @@ class Trajectory:
     @classmethod
     def from_state(cls, state: dict[str, Any], group: "Group") -> Self:
         segments = [Segment(**saved | {"sequence": Encoded(*saved["sequence"])}) for saved in state["segments"]]
-        trajectory = cls(**state | {"segments": segments, "environment": None})
+        trajectory = cls(**state)
+        trajectory.segments = segments
         if state["environment"] is not None:
             trajectory.environment = group.new_environment()
             trajectory.environment.load_state_dict(state["environment"])

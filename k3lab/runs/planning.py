@@ -132,7 +132,7 @@ def _start_rl(recipe: Recipe) -> Plan:
     model, budgets = _fitted_model(recipe, tokenizer), inherited_budgets(recipe)
     check_teachers(recipe, model, tokenizer)
     say("run", str(recipe.run.dir))
-    processor = recipe.model.vision_config and (processor or _image_processor(recipe.model, None))
+    processor = (processor or _image_processor(recipe.model, None)) if recipe.model.vision_config else None
     return Plan(recipe, model, recipe.data, tokenizer, processor, budgets=budgets)
 
 

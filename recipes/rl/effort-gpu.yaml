@@ -20,6 +20,7 @@ stages:
     extends: rl/expert
     run.init_from: ${stage:cold_start}
     data.batch_size: 32
+    optim.lr: 4.0e-4
     trainer.max_steps: 60
     rollouts.tasks: [arithmetic, counting]
     rollouts.efforts: [max]
@@ -28,7 +29,7 @@ stages:
   general_low: {<<: *general, rollouts.efforts: [low], rl.tau: 0.5}
   agent_max: &agent {<<: *general, rollouts.tasks: [lookup]}
   agent_high: {<<: *agent, rollouts.efforts: [high], rl.tau: 0.85}
-  agent_low: {<<: *agent, rollouts.efforts: [low], rl.tau: 0.5}
+  agent_low: {<<: *agent, rollouts.efforts: [low], rl.tau: 0.4}
   coding_max: &coding {<<: *general, rollouts.tasks: [coding]}
   coding_high: {<<: *coding, rollouts.efforts: [high], rl.tau: 0.85}
   coding_low: {<<: *coding, rollouts.efforts: [low], rl.tau: 0.5}
@@ -41,8 +42,10 @@ stages:
   student:
     extends: distill/student
     run.init_from: ${stage:cold_start}
-    data.batch_size: 384
-    trainer.max_steps: 120
+    data.batch_size: 256
+    optim.lr: 6.0e-4
+    optim.lr_by_name: {embed_tokens.weight: 3.0e-3}
+    trainer.max_steps: 200
     rl.teachers:
       general_low: {model: "${stage:general_low}", effort: low, tasks: [arithmetic, counting]}
       general_high: {model: "${stage:general_high}", effort: high, tasks: [arithmetic, counting]}

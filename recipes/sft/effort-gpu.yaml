@@ -16,10 +16,10 @@ run:
   cuda_graphs: true
 
 data:
-  train: traces:24000
+  train: traces:32000
   val: ${data.train}
   seq_len: 320
-  batch_size: 32
+  batch_size: 24
   num_workers: 8
 
 rollouts:
@@ -34,5 +34,5 @@ optim:
   final_lr_fraction: 0.02
 
 trainer:
-  max_steps: 1000
+  max_steps: 3000
   log_every_n_steps: 20

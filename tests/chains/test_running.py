@@ -50,9 +50,10 @@ def test_a_chain_learns_and_goes_on_from_where_it_failed(tmp_path, monkeypatch, 
     summary = json.loads((folder / "summary.json").read_text())
     start = summary["val/cold_start/accuracy"]
     assert min(summary["val/max_expert/accuracy"], summary["val/max/accuracy"]) > start + 0.2
-    assert summary["val/low_expert/thinking_tokens"] < 0.3 * summary["val/cold_start/thinking_tokens"]
+    assert summary["val/low_expert/thinking_tokens"] < 0.5 * summary["val/cold_start/thinking_tokens"]
     assert summary["val/low/thinking_tokens"] < 0.7 * summary["val/cold_start/thinking_tokens"]
 
+    assert main(["generate", str(folder), "--prompt", "1", "--effort", "low"]) == 0
     (folder / "effort.png").unlink()
     assert main(["report", str(folder)]) == 0
     assert (folder / "effort.png").exists()

@@ -24,7 +24,8 @@ def test_stages_have_folders_of_their_own_and_need_those_that_they_name():
 
 def test_later_and_narrower_settings_win(tmp_path):
     (tmp_path / "mine.yaml").write_text(
-        "extends: rl/effort-quickstart\noptim.lr: 0.1\nstages:\n  student: {optim.lr: 0.2}\n  high_expert: {run.seed: 5}"
+        "extends: rl/effort-quickstart\noptim.lr: 0.1\n"
+        "stages:\n  student: {optim.lr: 0.2}\n  high_expert: {run.seed: 5}"
     )
     overrides = ["stages.low_expert.trainer.max_steps=3", "trainer.max_steps=7", "run.seed=9"]
     recipes = chain_of(*overrides, recipe=tmp_path / "mine.yaml").recipes()
@@ -44,6 +45,7 @@ def test_later_and_narrower_settings_win(tmp_path):
         ("stages.student.run.dir=elsewhere", "its folder is there/student"),
         ("stages.student.extends=rl/effort-quickstart", "extends a chain"),
         ("stages.student=3", "must be a mapping"),
+        ("run.init_from=pretrained", "would replace every stage's start"),
         ("stages_per_device=0", "must be positive"),
     ],
 )

@@ -18,7 +18,9 @@ def gradients(ratios, advantage, **settings):
 
 
 def test_the_loss_is_the_report_s_formula():
-    losses = token_losses(torch.tensor([0.1, 1.5, 3.0]).log() - 2, torch.full((3,), -2.0), torch.tensor(0.5), RLConfig())
+    losses = token_losses(
+        torch.tensor([0.1, 1.5, 3.0]).log() - 2, torch.full((3,), -2.0), torch.tensor(0.5), RLConfig()
+    )
     expected = [0.01 * math.log(ratio) ** 2 - clipped * 0.5 for ratio, clipped in ((0.1, 0.5), (1.5, 1.5), (3, 2))]
     assert losses.tolist() == pytest.approx(expected)
 

@@ -73,7 +73,22 @@ def test_tokens_are_carried_through_turns_as_they_were_sampled(cold_start):
     sampler.pause()
     # All of a first reply but its last token, with "response" in two pieces where the tokenizer would use one.
     close, open_, end = Special.CLOSE, Special.OPEN, Special.SEPARATOR
-    pieces = [close, "think", end, open_, "response", end, "resp", "onse", close, "response", end, close, "message", end]
+    pieces = [
+        close,
+        "think",
+        end,
+        open_,
+        "response",
+        end,
+        "resp",
+        "onse",
+        close,
+        "response",
+        end,
+        close,
+        "message",
+        end,
+    ]
     special = tokenizer.special_ids
     reply = [t for p in pieces for t in (tokenizer.encode(p) if isinstance(p, str) else [special[p.value]])]
     assert tokenizer.encode("resp") + tokenizer.encode("onse") != tokenizer.encode("response")
@@ -158,14 +173,20 @@ def test_a_prompt_without_room_is_lost_and_a_reply_without_room_is_wrong(cold_st
     assert "raise data.seq_len" in caplog.text
 
 
-def test_budgets_are_a_quantile_of_the_correct_samples_and_are_never_estimated_twice(cold_start):
-    sampler, problems = sampler_of(cold_start, temperature=0.5), problems_of(Coin())
-    shortest, longest = Budgets(), Budgets()
-    shortest.estimate_missing(sampler, problems, BudgetConfig(24, quantile=0), Ranks())
-    longest.estimate_missing(sampler, problems, BudgetConfig(24, quantile=1), Ranks())
-    thought = len(sampler.tokenizer.encode("a b c d e f"))
-    assert [set(budgets.by_task["coin"].values()) for budgets in (shortest, longest)] == [{(0, 1)}, {(thought, 1)}]
+def test_a_budget_is_a_quantile_of_the_correct_samples_and_is_never_estimated_twice(cold_start, monkeypatch):
+    sampler, problems, budgets = sampler_of(cold_start), problems_of(Coin()), Budgets()
+    rewards = {"0": (1, 1, 1, 0), "1": (0, 0, 0, None)}
 
-    stored = Budgets.from_json(shortest.to_json())
-    stored.estimate_missing(sampler, problems, BudgetConfig(24, quantile=1), Ranks())
-    assert stored == shortest
+    def play(groups):
+        for group in groups:
+            outcomes = rewards.get(group.problem.data["digit"], [None] * 4)
+            for member, length, reward in zip(group.members, (10, 20, 60, 90), outcomes, strict=True):
+                member.thinking_tokens, member.reward, member.response = length * (2 - bool(reward)), reward, "x"
+            yield group
+
+    monkeypatch.setattr(sampler, "play", play)
+    budgets.estimate_missing(sampler, problems, BudgetConfig(samples=4, quantile=0.75), Ranks())
+    assert [budgets.of("coin", f"coin1/train-{index}") for index in range(3)] == [(40, 1), (80, 1), None]
+    stored = Budgets.from_json(budgets.to_json())
+    stored.estimate_missing(sampler, problems, BudgetConfig(samples=4, quantile=0), Ranks())
+    assert stored == budgets

@@ -1,5 +1,6 @@
 import json
 import shutil
+from collections import Counter
 
 import pytest
 import torch
@@ -11,10 +12,11 @@ from k3lab.modules.reinforcement import RLModule
 from k3lab.optim import OptimConfig
 from k3lab.rl import teachers as teaching
 from k3lab.rl.batches import pack, target_log_probs
-from k3lab.rl.budgets import Budgets
+from k3lab.rl.budgets import Budget, Budgets
 from k3lab.rl.config import BudgetConfig, RLConfig, Teacher
 from k3lab.rl.data import RolloutDataModule
-from k3lab.rl.rewards import score
+from k3lab.rl.judge import JudgeConfig, Tournament
+from k3lab.rl.rewards import hold_tournament, score
 from k3lab.runs.metrics import read_metrics
 from tests.modules.helpers import quiet_trainer
 from tests.rl.helpers import Coin, played, problems_of, sampler_of
@@ -38,7 +40,10 @@ def test_a_cold_start_is_validated_by_sampling_and_leaves_budgets_that_experts_k
     summary = summary_of(cold_start)
     assert all(0 < summary[f"val/{effort}/accuracy"] < 1 for effort in ("low", "high", "max"))
     assert len((cold_start / "validation.jsonl").read_text().splitlines()) == 2 * 3 * 8
-    assert {name: len(budgets) for name, budgets in Budgets.load(cold_start).by_task.items()} == {"coin": 14, "chat": 14}
+    assert {name: len(budgets) for name, budgets in Budgets.load(cold_start).by_task.items()} == {
+        "coin": 14,
+        "chat": 14,
+    }
     assert Budgets.load(expert) == Budgets.load(cold_start)
 
 
@@ -84,9 +89,21 @@ def test_a_step_divides_by_all_its_sampled_tokens_and_not_by_each_reply_s(cold_s
 
 def test_a_run_survives_losing_every_sample(expert_recipe, tmp_path):
     broken = ["rollouts.tasks=[chat]", "tasks.chat.init_args.fault=always", "rollouts.temperature=0.1"]
+    broken.append("model.num_nextn_predict_layers=1")  # A layer that RL never runs.
     assert fit(expert_recipe, tmp_path, *broken, "trainer.max_steps=1", "rl.finish_share=1") == 0
     summary = summary_of(tmp_path)
     assert (summary["rollouts/lost/raised"], summary["val/lost"], summary["val/accuracy"]) == (16, 8, 0)
+
+
+def test_a_judge_s_shares_are_added_and_its_rule_on_length_uses_the_cold_start_s(cold_start):
+    sampler, task, counts = sampler_of(cold_start), Coin(), Counter()
+    task.judge = Tournament(JudgeConfig(function="tests.rl.helpers.never_asked", sigma=2))
+    group = played(sampler, task, size=3)
+    for member, response, reward in zip(group.members, ("y", "x x x", "x x x"), (0.0, 1.0, 0.0), strict=True):
+        member.response, member.reward = response, reward
+    shares = hold_tournament(group, Budget(tokens=99, response_tokens=1), sampler, counts)
+    assert [item.reward for item in score(group, None, RLConfig(), 0, shares)] == [1, 1.25, 0.25]
+    assert counts["too_long"] == 6
 
 
 def test_each_teacher_scores_its_own_effort_and_visits_once(cold_start, expert, monkeypatch):
@@ -131,6 +148,7 @@ def gather_sampled(items):
         (["rollouts.temperature=0"], "rollouts.temperature must be positive"),
         (["rollouts.tasks=[con]"], "there is no task con. The tasks are coin, chat"),
         (["rollouts.efforts=[medium]"], "must be low or high or max"),
+        (["rollouts.cache_tokens=64"], "must hold one sequence"),
         (["rl.tau=[]"], "rl.tau must be a positive number"),
         (["rl.group_size=1"], "rl.group_size must be at least 2"),
         (["rl.ratio_bounds=[1.1, 2]"], "either side of 1"),
@@ -147,7 +165,9 @@ def test_mistakes_are_named(expert_recipe, overrides, message):
         load_recipe(expert_recipe, overrides)
 
 
-def test_a_teacher_that_reads_other_tokens_is_refused_before_the_folder_is_made(expert_recipe, golden, tmp_path, capsys):
+def test_a_teacher_that_reads_other_tokens_is_refused_before_the_folder_is_made(
+    expert_recipe, golden, tmp_path, capsys
+):
     assert fit(expert_recipe, tmp_path / "run", "rl.tau=null", f"rl.teachers.a={{model: {golden}, effort: max}}") == 2
     assert "has another tokenizer than the student" in capsys.readouterr().err
     assert not (tmp_path / "run").exists()
@@ -156,7 +176,9 @@ def test_a_teacher_that_reads_other_tokens_is_refused_before_the_folder_is_made(
 @pytest.mark.slow
 def test_two_ranks_share_the_prompts_and_resume_exactly(expert_recipe, tmp_path):
     def run(folder):
-        job = Job(arguments(expert_recipe, folder, "run.checkpoint_every=1", "rollouts.problems=7"), tmp_path / "log", 2)
+        job = Job(
+            arguments(expert_recipe, folder, "run.checkpoint_every=1", "rollouts.problems=7"), tmp_path / "log", 2
+        )
         assert job.wait() == [0, 0], job.log.read_text()
         return folder
 
