@@ -19,8 +19,8 @@ stages:
     rollouts.efforts: [max]
     rl.tau: 2.0
     optim.lr: 7.0e-4
-    trainer.max_steps: 50
-  high_expert: {<<: *expert, rollouts.efforts: [high], rl.tau: 0.85}
+    trainer.max_steps: 40
+  high_expert: {<<: *expert, rollouts.efforts: [high], rl.tau: 0.9}
   low_expert: {<<: *expert, rollouts.efforts: [low], rl.tau: 0.5}
   student:
     extends: distill/student
@@ -31,4 +31,5 @@ stages:
       max: {model: "${stage:max_expert}", effort: max}
     optim.lr: 1.0e-3
     optim.lr_by_name: {embed_tokens.weight: 4.0e-3}  # The efforts' tokens, alike after the cold start, must move apart.
-    trainer.max_steps: 200
+    trainer.max_steps: 180
+    trainer.val_check_interval: 60

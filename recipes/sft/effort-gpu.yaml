@@ -27,6 +27,9 @@ rollouts:
   val_problems: 2000
   max_sequences: 2048
 
+budgets:
+  quantile: 1.0
+
 optim:
   lr: 3.0e-3
   schedule: wsd

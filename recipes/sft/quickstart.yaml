@@ -20,6 +20,9 @@ rollouts:
   val_problems: 400
   max_tokens: 40
 
+budgets:
+  quantile: 1.0  # The long style's length, if any correct sample has it.
+
 optim:
   lr: 4.0e-3
   schedule: wsd
@@ -27,6 +30,5 @@ optim:
   final_lr_fraction: 0.02
 
 trainer:
-  max_steps: 1800
-  val_check_interval: 900
+  max_steps: 1900
   log_every_n_steps: 20
