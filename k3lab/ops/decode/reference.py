@@ -15,7 +15,7 @@ from k3lab.ops.kda.reference import activate
 from k3lab.ops.rms_norm.reference import inverse_rms, rms_norm, widened
 
 VALUES_AT_ONCE = 2**19  # Of gathered pages on a CPU, whose cache then holds them.
-CROWDED = 3  # Slots for each row, up to which KDA's states are updated where they lie.
+CROWDED = 2  # Slots for each row, up to which KDA's states are updated where they lie.
 
 
 class KDAWeights(NamedTuple):
