@@ -1,6 +1,7 @@
 """`k3lab demo`: a page to ask a model about pictures, and see inside it."""
 
 import argparse
+import signal
 import threading
 from importlib.util import find_spec
 from pathlib import Path
@@ -28,5 +29,6 @@ def run(args: argparse.Namespace) -> None:
     from k3lab.apps.demo.page import serving
 
     with serving(engine, Path(args.model).expanduser(), args.port) as url:
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the uploads are removed then too.
         print(f"The demo is at {url} (Ctrl-C ends it)", flush=True)
         threading.Event().wait()

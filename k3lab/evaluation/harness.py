@@ -2,6 +2,7 @@
 
 import difflib
 import logging
+import traceback
 from collections.abc import Sequence
 from itertools import islice
 from os import PathLike
@@ -129,15 +130,17 @@ def _last_tokens(sequences: list[list[int]], lengths: list[int]) -> list[Encoded
 def score_tasks(model: HarnessModel, settings: Harness) -> dict[str, float]:
     """`harness/TASK/METRIC`, with the name of the metric's filter after a comma if it has one."""
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # Or even a local file is reported to the Hub.
-    manager, tasks = _load_tasks(settings.tasks)
-    results = lm_eval.simple_evaluate(
-        model,
-        tasks=tasks,
-        task_manager=manager,
-        num_fewshot=settings.num_fewshot,
-        limit=settings.limit,
-        log_samples=False,
-    )
+    manager, tasks = _load_tasks(settings.tasks, settings.include_path)
+    options = {"num_fewshot": settings.num_fewshot, "limit": settings.limit, "log_samples": False}
+    try:
+        results = lm_eval.simple_evaluate(model, tasks=tasks, task_manager=manager, **options)
+    except _BAD_TASK as error:
+        if any(frame.f_locals.get("self") is model for frame, _ in traceback.walk_tb(error.__traceback__)):
+            raise  # It came from the model, not from a task.
+        raise UserError(
+            f"the harness failed on a row, the few-shot examples or a metric of {', '.join(settings.tasks)}: "
+            f"{type(error).__name__}: {error}"
+        ) from error
     return {
         f"harness/{task}/{name.removesuffix(',none')}": float(value)
         for task, metrics in results["results"].items()
@@ -146,13 +149,14 @@ def score_tasks(model: HarnessModel, settings: Harness) -> dict[str, float]:
     }
 
 
-def _load_tasks(names: Sequence[str]) -> tuple[TaskManager, list[Any]]:
+def _load_tasks(names: Sequence[str], folder: Path | None) -> tuple[TaskManager, list[Any]]:
     files = {name: Path(name).expanduser() for name in names if name.endswith((".yaml", ".yml"))}
     for name, file in files.items():
         if not file.is_file():
             raise UserError(f"harness.tasks: the file {name} does not exist")
-    # Indexing the harness's own thousands of tasks takes a while.
-    manager = TaskManager(include_defaults=any(name not in files for name in names))
+    manager = TaskManager(include_path=folder, include_defaults=False)
+    if not {*files, *manager.all_tasks} >= set(names):  # Indexing the harness's own thousands takes a while.
+        manager = TaskManager(include_path=folder)
     tasks: list[Any] = []
     for name in dict.fromkeys(names):
         if name not in files and name not in manager.all_tasks:

@@ -57,11 +57,14 @@ class Captions:
 @dataclass(frozen=True)
 class Harness:
     tasks: tuple[str, ...] = ()  # Names, YAML files, or both.
+    include_path: Path | None = None  # A folder of more tasks and groups to name.
     num_fewshot: int | None = None  # None leaves it to each task.
     limit: int | None = None  # Documents of each task.
 
     def __post_init__(self) -> None:
         _require_at_least(self, num_fewshot=0, limit=1)
+        if self.include_path and not self.include_path.is_dir():
+            raise UserError(f"include_path must be a folder, and {self.include_path} is not")
 
 
 @dataclass(frozen=True)

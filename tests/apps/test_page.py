@@ -1,6 +1,5 @@
 """The demo in headless Chromium, on a tiny model that has learnt a few conversations by heart."""
 
-import io
 import os
 import shutil
 import socket
@@ -8,7 +7,6 @@ import time
 from urllib.parse import urlsplit
 
 import pytest
-from PIL import Image
 
 from k3lab.apps.demo.modes import Mode, learnt_mode
 from k3lab.cli import main
@@ -16,6 +14,7 @@ from k3lab.datamodules.samples import Media, Message, Sample
 from k3lab.datamodules.shards import ShardWriter
 from k3lab.inference import Engine
 from k3lab.pretrained import load_engine
+from tests.evaluation.conftest import png
 from tests.runs.helpers import VISION, fit, write_recipe
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::Warning:gradio")]
@@ -27,19 +26,13 @@ SIZES = {"red": (28, 28), "blue": (56, 28)}  # Shapes are learnt in fewer steps 
 FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 
 
-def png(colour, size=None):
-    file = io.BytesIO()
-    Image.new("RGB", size or SIZES[colour], colour).save(file, "PNG")
-    return file.getvalue()
-
-
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     data = tmp_path_factory.mktemp("demo")
     recipe = write_recipe(data)
     with ShardWriter(data, "chat") as writer:
         for colour in SIZES:
-            picture = Media(png(colour), "png")
+            picture = Media(png(colour, SIZES[colour]), "png")
             writer.write(colour, Sample([picture, f"{colour} {MARKUP}"]).to_files())
             for effort, thought in THOUGHTS.items():
                 messages = [
@@ -55,7 +48,7 @@ def run(tmp_path_factory):
     assert fit(recipe, data / "run", *settings) == 0
     (data / "run" / "samples").mkdir()
     for index, colour in enumerate(SIZES):
-        (data / "run" / "samples" / f"{index}.png").write_bytes(png(colour))
+        (data / "run" / "samples" / f"{index}.png").write_bytes(png(colour, SIZES[colour]))
     return data / "run"
 
 

@@ -85,7 +85,9 @@ def requests(*arguments):
 def test_local_task_files_of_every_kind_score_as_plain_forward_passes_do(run, plain, tmp_path, capsys):
     rows = [row | {"next": plain.greedy(row["text"], 2) if row["answer"] else "never"} for row in QUESTIONS]
     files = [write_task(tmp_path, name, rows, body) for name, body in TASKS.items()]
-    assert main(["eval", str(run), f"harness.tasks={','.join(files)}", "--json"]) == 0
+    (tmp_path / "group.yaml").write_text("group: both\ntask: [prose, write]\n")
+    tasks = [f"harness.tasks={files[0]},both", f"harness.include_path={tmp_path}"]
+    assert main(["eval", str(run), *tasks, "--json"]) == 0
     metrics = json.loads(capsys.readouterr().out)
 
     chosen = [max((0, 1), key=lambda i: plain.continuation(row["text"], f" {row['options'][i]}")) for row in rows]
@@ -136,9 +138,10 @@ def test_generation_stops_where_the_task_says_and_repeats_differ(adapter, plain)
         ("doc_to_text: [", "cannot load"),
         (TASKS["choice"].replace("doc_to_text: text", "doc_to_text: '{{question}}'"), "'question' is undefined"),
         (TASKS["write"].replace("max_gen_toks", "num_beams"), "set num_beams, which k3lab does not have"),
+        (TASKS["choice"] + "\nnum_fewshot: 9", "few-shot examples"),
         (TASKS["write"] + "\nunsafe_code: true", "outside any sandbox"),
     ],
-    ids=["missing", "not YAML", "no such column", "beams", "runs code"],
+    ids=["missing", "not YAML", "no such column", "beams", "too few rows", "runs code"],
 )
 def test_a_bad_task_is_named(run, tmp_path, capsys, body, message):
     file = write_task(tmp_path, "bad", [row | {"next": "x"} for row in QUESTIONS], body) if body else "none.yaml"

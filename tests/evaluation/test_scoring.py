@@ -11,6 +11,8 @@ from k3lab.datamodules import Tokenizer, encode_prompt
 from k3lab.datamodules.shards import ShardWriter
 from k3lab.evaluation import evaluate
 from k3lab.evaluation.coco import coco_metrics, words
+from k3lab.evaluation.settings import read_settings
+from k3lab.pretrained import read_pretrained
 from tests.evaluation.conftest import png
 
 
@@ -79,6 +81,14 @@ def test_a_limit_on_batches_is_announced(run, caplog):
     metrics = evaluate(run, ["trainer.limit_val_batches=1", "captions.limit=0"])
     assert metrics.keys() == {"val/loss", "val/bits_per_byte", "val/tokens", "val/skipped"}
     assert "first 1 batches only" in caplog.text
+
+
+def test_the_run_lends_its_settings_but_its_limit_stays_with_its_own_shards(run):
+    pretrained = read_pretrained(run)
+    pretrained.recipe["trainer"] |= {"limit_val_batches": 3, "precision": 64}
+    own, other = (read_settings(overrides, pretrained) for overrides in ([], ["data.val=other"]))
+    assert (own.data.seq_len, own.trainer.precision, own.trainer.limit_val_batches) == (32, "64-true", 3)
+    assert (other.data.val, other.data.seq_len, other.trainer.limit_val_batches) == ("other", 32, None)
 
 
 def test_caption_metrics_on_known_cases():

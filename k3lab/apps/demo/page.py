@@ -114,7 +114,7 @@ def _build(engine: Engine, name: str, examples: list[Path]) -> gr.Blocks:
                     elem_id="picture",
                 )
                 if examples:
-                    gr.Examples([str(file) for file in examples], image, cache_examples=False, elem_id="examples")
+                    picker = gr.Examples(list(map(str, examples)), image, cache_examples=False, elem_id="examples")
                 text = gr.Textbox(first_text, placeholder=hint, label="Prompt", max_lines=8, elem_id="prompt")
                 with gr.Row():
                     ask_button = gr.Button("Ask", variant="primary", scale=2, min_width=0)
@@ -129,10 +129,14 @@ def _build(engine: Engine, name: str, examples: list[Path]) -> gr.Blocks:
                 )
         quiet = {"show_progress": "hidden", "api_visibility": "private"}
         stop_button.click(stop, queue=False, **quiet)
-        # A new question first stops the answer before it.
-        asked = gr.on([page.load, ask_button.click, text.submit, image.change], stop, queue=False, **quiet)
-        # Not preprocessed, so that a picture is opened or refused by the same code as everywhere else.
-        asked.then(ask, [image, text, *settings], views, preprocess=False, trigger_mode="always_last", **quiet)
+        # A new question first stops the answer before it. image.change would fire twice for each upload.
+        triggers = [page.load, image.upload, image.clear, ask_button.click, text.submit]
+        questions = [gr.on(triggers, stop, queue=False, **quiet)]
+        if examples:
+            questions.append(picker.load_input_event.then(stop, queue=False, **quiet))
+        for asked in questions:
+            # Not preprocessed, so that a picture is opened or refused by the same code as everywhere else.
+            asked.then(ask, [image, text, *settings], views, preprocess=False, trigger_mode="always_last", **quiet)
     return page
 
 
