@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 # What the harness and `datasets` raise for a task file, or for data, that they cannot use.
 _BAD_TASK = (
-    *(OSError, ValueError, LookupError, TypeError, AssertionError),
+    *(OSError, ValueError, LookupError, TypeError, AssertionError, StopIteration),
     *(yaml.YAMLError, jinja2.TemplateError, datasets.exceptions.DatasetsError),
 )
 
@@ -139,7 +139,7 @@ def score_tasks(model: HarnessModel, settings: Harness) -> dict[str, float]:
             raise  # It came from the model, not from a task.
         raise UserError(
             f"the harness failed on a row, the few-shot examples or a metric of {', '.join(settings.tasks)}: "
-            f"{type(error).__name__}: {error}"
+            f"{_reason(error)}"
         ) from error
     return {
         f"harness/{task}/{name.removesuffix(',none')}": float(value)
@@ -165,7 +165,7 @@ def _load_tasks(names: Sequence[str], folder: Path | None) -> tuple[TaskManager,
         try:
             loaded = manager.load([name])
         except _BAD_TASK as error:
-            raise UserError(f"harness.tasks: cannot load {name}: {type(error).__name__}: {error}") from error
+            raise UserError(f"harness.tasks: cannot load {name}: {_reason(error)}") from error
         if any(getattr(task, "UNSAFE_CODE", False) for task in loaded["tasks"].values()):
             raise UserError(
                 f"harness.tasks: {name} would run the model's code on this machine, outside any sandbox. To allow it, "
@@ -173,3 +173,10 @@ def _load_tasks(names: Sequence[str], folder: Path | None) -> tuple[TaskManager,
             )
         tasks += [loaded["groups"][name]] if name in loaded["groups"] else loaded["tasks"].values()
     return manager, tasks
+
+
+def _reason(error: BaseException) -> str:
+    """`datasets` keeps the line of a broken file in its error's cause, and says nothing of an empty file."""
+    if isinstance(error, StopIteration):
+        return "its data is empty"
+    return f"{type(error).__name__}: {error}" + (f" ({_reason(error.__cause__)})" if error.__cause__ else "")

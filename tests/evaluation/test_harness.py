@@ -147,3 +147,11 @@ def test_a_bad_task_is_named(run, tmp_path, capsys, body, message):
     file = write_task(tmp_path, "bad", [row | {"next": "x"} for row in QUESTIONS], body) if body else "none.yaml"
     assert main(["eval", str(run), f"harness.tasks={file}"]) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("rows", "message"), [("", "its data is empty"), ('{"text": "a"}\n{"text",}', "JSON parse")])
+def test_bad_data_is_named(run, tmp_path, capsys, rows, message):
+    file = write_task(tmp_path, "bad", [], TASKS["prose"])
+    (tmp_path / "rows.jsonl").write_text(rows)
+    assert main(["eval", str(run), f"harness.tasks={file}"]) == 2
+    assert message in capsys.readouterr().err.partition("error: harness.tasks")[2]
