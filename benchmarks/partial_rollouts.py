@@ -1,7 +1,7 @@
 """What partial rollouts gain on long-tailed lengths: `python -m benchmarks.partial_rollouts`.
 
 The real queue and engine sample from an untrained model that never stops by itself. Each trajectory is given a length
-from a log-normal distribution, so every setting of λ has the same work to do.
+from a log-normal distribution, so every setting of λ has the same work to do. On a CPU, seconds are those of the process.
 """
 
 import math
@@ -44,14 +44,14 @@ def measure(model: K3, tokenizer: Tokenizer, prompts: int, share: float) -> tupl
     sampler = LongTailed(model, tokenizer, None, config, seq_len=2 * LONGEST)
     problems = Problems({"arithmetic": Arithmetic()}, config)
     queue = RolloutQueue(sampler, problems, RLConfig(GROUP_SIZE, share), prompts, seed=0, ranks=Ranks())
-    version = 0
+    version, clock = 0, time.perf_counter if torch.cuda.is_available() else time.process_time
     while queue._next < 2 * prompts:  # Compile, and let the queue fill with its usual share of long ones.
         queue.collect(version := version + 1)
-    ages, sampler.steps, started, last = [], 0, time.perf_counter(), queue._next + ITERATIONS * prompts
+    ages, sampler.steps, started, last = [], 0, clock(), queue._next + ITERATIONS * prompts
     while queue._next < last:
         for group in queue.collect(version := version + 1):
             ages += [version - drawn for member in group.members for drawn in member.segments[0].versions]
-    return len(ages) / (time.perf_counter() - started), len(ages) / sampler.steps, fmean(ages)
+    return len(ages) / (clock() - started), len(ages) / sampler.steps, fmean(ages)
 
 
 def main() -> None:

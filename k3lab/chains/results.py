@@ -4,6 +4,7 @@ import json
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -69,26 +70,30 @@ def length(answers: list[Answer]) -> Estimate:
 
 
 def comparisons(results: dict[str, StageResult]) -> Iterator[Comparison]:
-    """An expert against its start, also with both held to its budget; a student against each teacher."""
     for stage in results.values():
-        for task, effort in stage.answers if stage.rl else ():
-            assert stage.rl
-            taught_by = [teacher.model.name for teacher in stage.rl.teachers.values() if teacher.teaches(task, effort)]
-            other = results.get(taught_by[0] if taught_by else stage.start or "")
-            if other is None or (task, effort) not in other.answers:
-                continue
-            rules: dict[str, Callable[[Answer], bool]] = {other.name: lambda answer: answer.correct}
-            if stage.kind == "expert":
-                rules[f"{other.name}, overruns counted wrong"] = stage.correct_in_budget
-            for against, is_correct in rules.items():
-                theirs = {answer.problem: is_correct(answer) for answer in other.answers[task, effort]}
-                gains = [
-                    is_correct(own) - theirs[own.problem]
-                    for own in stage.answers[task, effort]
-                    if own.problem in theirs
-                ]
-                if gains:
+        for (task, effort), answers in stage.answers.items():
+            for against, others, is_correct in _rivals(results, stage, task, effort):
+                theirs = {answer.problem: is_correct(answer) for answer in others}
+                if gains := [is_correct(own) - theirs[own.problem] for own in answers if own.problem in theirs]:
                     yield Comparison(task, effort, stage.name, against, mean_interval(gains))
+
+
+def _rivals(
+    results: dict[str, StageResult], stage: StageResult, task: str, effort: str
+) -> Iterator[tuple[str, list[Answer], Callable[[Answer], bool]]]:
+    """A student's teacher. An expert's start, also with both held to its budget, and at max the low experts."""
+    if stage.rl is None:
+        return
+    correct = attrgetter("correct")
+    taught_by = [teacher.model.name for teacher in stage.rl.teachers.values() if teacher.teaches(task, effort)]
+    if other := results.get(taught_by[0] if taught_by else stage.start or ""):
+        answers = other.answers.get((task, effort), [])
+        yield other.name, answers, correct
+        if stage.kind == "expert":
+            yield f"{other.name}, overruns counted wrong", answers, stage.correct_in_budget
+    for other in results.values() if effort == "max" else ():
+        if stage.kind == other.kind == "expert":
+            yield other.name, other.answers.get((task, "low"), []), correct
 
 
 def _read_stage(name: str, run: RunFolder) -> StageResult:

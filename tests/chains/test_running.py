@@ -57,7 +57,8 @@ def test_a_chain_learns_and_goes_on_from_where_it_failed(tmp_path, monkeypatch, 
     (folder / "effort.png").unlink()
     assert main(["report", str(folder)]) == 0
     assert (folder / "effort.png").exists()
-    assert "| cold\\_start, overruns counted wrong | +" in (folder / "report.md").read_text()
+    assert "| cold_start, overruns counted wrong | +" in (folder / "report.md").read_text()
+    assert "| max_expert | max | low_expert |" in (folder / "report.md").read_text()
 
     assert fit(recipe, folder, *words, "stages.low_expert.rl.tau=0.4") == 2
     assert "rl.tau: was 0.5, now 0.4" in capsys.readouterr().err

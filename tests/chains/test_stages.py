@@ -24,12 +24,12 @@ def test_stages_have_folders_of_their_own_and_need_those_that_they_name():
 
 def test_later_and_narrower_settings_win(tmp_path):
     (tmp_path / "mine.yaml").write_text(
-        "extends: rl/effort-quickstart\noptim.lr: 0.1\n"
-        "stages:\n  student: {optim.lr: 0.2}\n  high_expert: {run.seed: 5}"
+        "extends: rl/effort-quickstart\noptim.eps: 0.1\n"
+        "stages:\n  student: {optim.eps: 0.2}\n  high_expert: {run.seed: 5}"
     )
     overrides = ["stages.low_expert.trainer.max_steps=3", "trainer.max_steps=7", "run.seed=9"]
     recipes = chain_of(*overrides, recipe=tmp_path / "mine.yaml").recipes()
-    assert [recipe.optim.lr for recipe in recipes.values()] == [0.1, 0.1, 0.1, 0.1, 0.2]
+    assert [recipe.optim.eps for recipe in recipes.values()] == [0.1, 0.1, 0.1, 0.1, 0.2]
     assert [recipe.max_steps for recipe in recipes.values()] == [7, 7, 7, 3, 7]
     assert {recipe.run.seed for recipe in recipes.values()} == {9}
     assert "student" not in chain_of("stages.student=null").stages

@@ -109,10 +109,6 @@ class Toss(Environment):
         self.turns = state["turns"]
 
 
-def never_asked(comparison):
-    raise AssertionError(comparison)
-
-
 def sampler_of(folder, **settings):
     source = read_pretrained(folder)
     return Sampler(source.build(), source.tokenizer, None, RolloutConfig(**{"max_tokens": 60} | settings), seq_len=96)

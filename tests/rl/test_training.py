@@ -97,7 +97,7 @@ def test_a_run_survives_losing_every_sample(expert_recipe, tmp_path):
 
 def test_a_judge_s_shares_are_added_and_its_rule_on_length_uses_the_cold_start_s(cold_start):
     sampler, task, counts = sampler_of(cold_start), Coin(), Counter()
-    task.judge = Tournament(JudgeConfig(function="tests.rl.helpers.never_asked", sigma=2))
+    task.judge = Tournament(JudgeConfig(function="json.dumps", sigma=2))
     group = played(sampler, task, size=3)
     for member, response, reward in zip(group.members, ("y", "x x x", "x x x"), (0.0, 1.0, 0.0), strict=True):
         member.response, member.reward = response, reward
