@@ -1,7 +1,7 @@
 """What partial rollouts gain on long-tailed lengths: `python -m benchmarks.partial_rollouts`.
 
 The real queue and engine sample from an untrained model that never stops by itself. Each trajectory is given a length
-from a log-normal distribution, so every setting of λ has the same work to do. On a CPU, seconds are those of the process.
+from a log-normal distribution, so every setting of λ has the same work to do. On a CPU it counts process time.
 """
 
 import math

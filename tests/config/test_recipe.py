@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 from lightning.pytorch import Callback
 
+from k3lab.chains.stages import read_chain
+from k3lab.cli.recipes import is_chain
 from k3lab.config import files
 from k3lab.config.keys import flatten
 from k3lab.config.recipe import load_recipe, read_recipe
@@ -12,6 +14,12 @@ from k3lab.errors import UserError
 from k3lab.model import Plugin
 
 HERE = "tests.config.test_recipe"
+START = ["run.init_from=start", "tasks.sums=k3lab.rl.tasks.Arithmetic"]
+LEFT_TO_THE_USER = {
+    "sft/conversations": START[:1],
+    "rl/expert": START,
+    "distill/student": [*START, "rollouts.efforts=[low]", "rl.teachers={a: {model: expert, effort: low}}"],
+}
 
 
 class Notes(Callback):
@@ -26,9 +34,10 @@ class MoreNotes(Notes):
 
 @pytest.mark.parametrize("name", [name for name in files.built_ins(files.RECIPES) if not name.startswith("ablations/")])
 def test_built_in_recipes_resolve_and_read_back_the_same(name, write):
-    recipe = read_recipe(name).resolve(needs_data=False)
-    assert recipe.description
-    assert load_recipe(write("resolved.yaml", recipe.to_yaml())) == recipe
+    assert files.read_yaml(files.find(name))["description"]
+    draft = read_recipe(name, LEFT_TO_THE_USER.get(name, []))
+    for recipe in read_chain(draft).recipes().values() if is_chain(draft.layers) else [draft.resolve(needs_data=False)]:
+        assert load_recipe(write("resolved.yaml", recipe.to_yaml())) == recipe
 
 
 @pytest.mark.parametrize(
