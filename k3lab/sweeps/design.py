@@ -84,7 +84,7 @@ class Design:
     def _recipe(self, arm: str, size: str, own: Settings) -> Recipe:
         recipe = resolve(self.sweep.draft(arm, size, own), needs_data=self._needs_data)
         metric = self.sweep.config.metric
-        validates = recipe.data.sources("val") and recipe.trainer.get("limit_val_batches") != 0
+        validates = (recipe.rl or recipe.data.sources("val")) and recipe.trainer.get("limit_val_batches") != 0
         if self._needs_data and metric.startswith("val/") and not validates:
             raise UserError(f"sweep.metric is {metric}, but nothing is validated: set data.val")
         return recipe
