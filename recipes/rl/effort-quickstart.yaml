@@ -31,5 +31,5 @@ stages:
       max: {model: "${stage:max_expert}", effort: max}
     optim.lr: 1.0e-3
     optim.lr_by_name: {embed_tokens.weight: 4.0e-3}  # The efforts' tokens, alike after the cold start, must move apart.
-    trainer.max_steps: 180
-    trainer.val_check_interval: 60
+    trainer.max_steps: 240
+    trainer.val_check_interval: 120

@@ -10,7 +10,7 @@ model:
   vision_config: null
 
 data:
-  train: traces:30000
+  train: traces:34000
   val: ${data.train}
   seq_len: 128
   batch_size: 7
@@ -30,5 +30,5 @@ optim:
   final_lr_fraction: 0.02
 
 trainer:
-  max_steps: 1900
+  max_steps: 2100
   log_every_n_steps: 20

@@ -11,7 +11,7 @@ from k3lab.config.keys import flatten
 from k3lab.config.recipe import load_recipe, read_recipe
 from k3lab.datamodules import Source
 from k3lab.errors import UserError
-from k3lab.model import Plugin
+from k3lab.model import ModelConfig, Plugin
 
 HERE = "tests.config.test_recipe"
 START = ["run.init_from=start", "tasks.sums=k3lab.rl.tasks.Arithmetic"]
@@ -36,7 +36,8 @@ class MoreNotes(Notes):
 def test_built_in_recipes_resolve_and_read_back_the_same(name, write):
     assert files.read_yaml(files.find(name))["description"]
     draft = read_recipe(name, LEFT_TO_THE_USER.get(name, []))
-    for recipe in read_chain(draft).recipes().values() if is_chain(draft.layers) else [draft.resolve(needs_data=False)]:
+    stages = read_chain(draft).recipes().values() if is_chain(draft.layers) else None
+    for recipe in stages or [draft.resolve(ModelConfig(), needs_data=False)]:
         assert load_recipe(write("resolved.yaml", recipe.to_yaml())) == recipe
 
 
