@@ -2,6 +2,9 @@ description: A cold start, an expert for each effort, and one student that think
 
 extends: [tasks/arithmetic]
 
+run:
+  threads: 1
+
 data:
   seq_len: 128
 
