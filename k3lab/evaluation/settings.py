@@ -9,6 +9,7 @@ from k3lab.config.keys import UnknownKeyError, keys_of
 from k3lab.config.merge import Layer, apply
 from k3lab.config.parse import parse
 from k3lab.config.recipe import read_override
+from k3lab.config.schema import traces_count
 from k3lab.datamodules import DataConfig, Source
 from k3lab.errors import UserError
 from k3lab.pretrained import Pretrained
@@ -28,7 +29,9 @@ class Data:
     def __post_init__(self) -> None:
         if isinstance(self.val, dict) and "shards" in self.val:
             raise UserError("data.val.shards: a source needs a name, as in data.val.photos.shards")
-        self.config()
+        for source in self.config().sources("val").values():
+            if traces := next(filter(traces_count, source.patterns), None):
+                raise UserError(f"val is {traces}, which only `fit` draws from a run's tasks: add data.val=SHARDS")
 
     def config(self) -> DataConfig:
         return DataConfig(train="unread", **vars(self))
