@@ -147,6 +147,8 @@ def test_shapes_that_the_kernels_cannot_hold_are_named():
         check_kda(1, 1, 130, 4, -5.0)
     with pytest.raises(KernelError, match="shared memory"):
         check_attention([1], 1, 1024, 64)
+    with pytest.raises(KernelError, match="shared memory"):  # Only once it is padded: 103 KiB, and sm_89 has 99.
+        check_attention([1], 1, 1152 // DTYPE.itemsize, 128 // DTYPE.itemsize)
 
 
 @pytest.mark.gpu

@@ -42,8 +42,10 @@ def paged_attention(
         positions: [rows], the last token that each row sees.
         scale: of the logits.
     """
-    too_wide = f"a page with more than {MAX_PAGE_ROW_BYTES} bytes for each token does not fit in shared memory"
-    if use_triton("paged_attention", pages, too_wide if pages.shape[2] * pages.itemsize > MAX_PAGE_ROW_BYTES else None):
+    # The kernel pads each of a row's two parts to a power of two.
+    row_bytes = sum(1 << (q.shape[2] - 1).bit_length() for q in (q_latent, q_shared)) * pages.itemsize
+    too_wide = f"a page padded to more than {MAX_PAGE_ROW_BYTES} bytes for each token does not fit in shared memory"
+    if use_triton("paged_attention", pages, too_wide if row_bytes > MAX_PAGE_ROW_BYTES else None):
         from k3lab.ops.decode import attention
 
         return attention.paged_attention(q_latent, q_shared, pages, table, positions, scale)
