@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -23,6 +24,8 @@ Ended = Callable[[Job], None]
 
 _LOG_TAIL_BYTES = 4096
 _POLL_SECONDS = 0.2
+# In the words of CUDA, of cuBLAS and its kin, and of the host's allocators.
+_OUT_OF_MEMORY = re.compile(r"out of memory|_STATUS_ALLOC_FAILED|can(no|')t allocate memory|MemoryError", re.IGNORECASE)
 
 
 @dataclass
@@ -58,7 +61,7 @@ def run_here(jobs: list[Job], folder: SweepFolder, pool: Pool, ended: Ended, sig
                 pool.release(name := one.job.trial.name)
                 status = 0 if signals else one.process.exitcode
                 output = log_tail(folder.log(name), one.log_start)
-                if status and one.sharing > 1 and "out of memory" in output.lower():
+                if status and one.sharing > 1 and ran_out_of_memory(output):
                     warn(f"{name} ran out of memory beside other trials, and will run again with its device to itself")
                     alone.add(name)
                     waiting.append(one.job)
@@ -93,6 +96,10 @@ def log_tail(log: Path, start: int = 0) -> str:
     with log.open("rb") as file:
         file.seek(max(start, log.stat().st_size - _LOG_TAIL_BYTES))
         return file.read().decode(errors="replace")
+
+
+def ran_out_of_memory(output: str) -> bool:
+    return bool(_OUT_OF_MEMORY.search(output))
 
 
 def explain_exit(status: int | None, output: str) -> str:

@@ -1,9 +1,11 @@
 import math
 from types import SimpleNamespace
 
+import pytest
 import torch
 
 from k3lab.sweeps.devices import MOST_PER_GPU, Device, Pool
+from k3lab.sweeps.launching import ran_out_of_memory
 
 GB = 1e9
 
@@ -52,3 +54,12 @@ def test_cards_keep_the_names_that_the_user_gave_them(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: SimpleNamespace(total_memory=80 * GB))
     assert [device.name for device in Pool.visible(True, None).devices] == ["5", "GPU-abc"]
     assert not Pool.visible(False, None).has_gpus
+
+
+def test_running_out_of_memory_is_recognised_whichever_library_says_so():
+    with pytest.raises(RuntimeError) as on_the_host:
+        torch.empty(1 << 60)
+    assert ran_out_of_memory(str(on_the_host.value))
+    assert ran_out_of_memory("Stopped: CUDA out of memory. Tried to allocate 512.00 MiB")
+    assert ran_out_of_memory("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`")
+    assert not ran_out_of_memory("CUDA error: an illegal memory access was encountered")
