@@ -9,6 +9,7 @@ import torch
 from PIL import Image
 
 from k3lab.apps.demo.answers import Answerer, Question
+from k3lab.apps.demo.examples import example_pictures, example_question
 from k3lab.apps.demo.modes import Mode, learnt_mode
 from k3lab.apps.demo.words import split_words
 from k3lab.cli import main
@@ -19,6 +20,7 @@ from k3lab.errors import UserError
 from k3lab.inference import Engine, Sampling
 from k3lab.model import K3, Trace, mla
 from k3lab.pretrained import read_config
+from k3lab.rl.transcripts import _readable
 from k3lab.vision import ImageProcessor
 
 TOKENIZER = Tokenizer.train(["a red anchor and a blue fish"] * 4, 280)
@@ -130,6 +132,23 @@ def test_an_answer_streams_and_leaves_nothing_running_when_stopped_or_dropped(co
     assert engine.unfinished == 1
     dropped.close()
     assert engine.unfinished == 0
+
+
+def test_the_examples_are_those_of_the_run_or_of_a_chain_s_last_stage(tmp_path):
+    stage, scratch = tmp_path / "student", tmp_path / "scratch"
+    for folder in (scratch, stage / "checkpoints", stage / "samples", stage / "transcripts"):
+        folder.mkdir(parents=True)
+    assert example_question(stage) is None
+    for file in ("chain.json", "student/checkpoints/last.ckpt"):
+        (tmp_path / file).touch()
+    (tmp_path / "checkpoints").symlink_to("student/checkpoints")
+    (stage / "samples" / "0.png").write_bytes(b"its own")
+    for step, question in enumerate(["older", "1[+5]\n[-3]"]):
+        prompt = encode_prompt(TOKENIZER, None, question, [], "low", chat=True)
+        (stage / "transcripts" / f"val-{step}.txt").write_text(_readable(TOKENIZER.decode(prompt.ids)) * 2)
+    for model in (tmp_path, stage, tmp_path / "checkpoints" / "last.ckpt"):
+        assert example_question(model) == "1[+5]\n[-3]"
+        assert [file.read_bytes() for file in example_pictures(model, scratch)] == [b"its own"]
 
 
 def test_the_command_names_what_is_missing(monkeypatch, capsys):

@@ -5,7 +5,6 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.resources import files
-from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -13,10 +12,9 @@ from typing import Any
 import gradio as gr
 
 from k3lab.apps.demo.answers import Answerer, Question
+from k3lab.apps.demo.examples import example_pictures, example_question
 from k3lab.apps.demo.modes import Mode, learnt_mode
 from k3lab.datamodules import DataError
-from k3lab.datamodules.builtin import resolve
-from k3lab.datamodules.shards import read_shard
 from k3lab.errors import UserError
 from k3lab.inference import Engine, Sampling
 from k3lab.model.accounting import count_parameters
@@ -24,7 +22,6 @@ from k3lab.runs.console import format_count
 from k3lab.vision import ImageError
 
 HOST = "127.0.0.1"
-NUM_EXAMPLES = 8
 MAX_NEW_TOKENS = 1024
 
 _ASSETS = files(__package__)
@@ -44,8 +41,9 @@ def serving(engine: Engine, model_path: Path, port: int | None) -> Iterator[str]
     os.environ["no_proxy"] = f"{HOST},{os.environ.get('no_proxy') or os.environ.get('NO_PROXY', '')}"
     with TemporaryDirectory(prefix="k3lab-demo-") as scratch:
         os.environ["GRADIO_TEMP_DIR"] = scratch  # Uploads are then private, and go when the demo ends.
-        examples = _examples(model_path, Path(scratch)) if engine.image_processor else []
-        page = _build(engine, model_path.resolve().name, examples)
+        examples = example_pictures(model_path, Path(scratch)) if engine.image_processor else []
+        question = None if engine.image_processor else example_question(model_path)
+        page = _build(engine, model_path.resolve().name, examples, question)
         try:
             # Each of these could otherwise be turned on by an environment variable.
             closed = dict.fromkeys(
@@ -78,10 +76,11 @@ def _theme() -> gr.themes.Base:
     )
 
 
-def _build(engine: Engine, name: str, examples: list[Path]) -> gr.Blocks:
+def _build(engine: Engine, name: str, examples: list[Path], own_question: str | None) -> gr.Blocks:
     answerer = Answerer(engine)
-    learnt = learnt_mode(engine, _PROMPTS[True, answerer.sees][0], examples[:1])
-    first_text, hint = _PROMPTS[learnt is not Mode.CONTINUE, answerer.sees]
+    learnt = learnt_mode(engine, own_question or _PROMPTS[True, answerer.sees][0], examples[:1])
+    usual_text, hint = _PROMPTS[learnt is not Mode.CONTINUE, answerer.sees]
+    first_text = own_question or usual_text
     stopped: set[str] = set()  # Sessions that want no more of their answer.
 
     def ask(
@@ -165,16 +164,3 @@ def _header(engine: Engine, name: str) -> str:
     facts.append(engine.device.type.upper())
     name = html.escape(name).replace("{", "&#123;")  # Gradio would read braces as a template.
     return f"<h1>Inside K3</h1><b>{name}</b><span>{' · '.join(facts)}</span>"
-
-
-def _examples(model_path: Path, scratch: Path) -> list[Path]:
-    """The validation pictures that the run kept, or else some of the built-in icons."""
-    run = model_path.absolute().parents[1] if model_path.is_file() else model_path
-    kept = [run / "samples" / f"{index}.png" for index in range(NUM_EXAMPLES)]
-    pictures = [file.read_bytes() for file in kept if file.is_file()]
-    if not pictures:
-        records = read_shard(resolve("builtin:icons/val")[0])
-        pictures = [record.files["png"] for record in islice(records, NUM_EXAMPLES)]
-    for index, picture in enumerate(pictures):
-        (scratch / f"{index}.png").write_bytes(picture)
-    return sorted(scratch.glob("*.png"))
