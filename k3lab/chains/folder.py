@@ -5,6 +5,7 @@ from pathlib import Path
 
 from k3lab.datamodules.files import write_atomically
 from k3lab.errors import UserError
+from k3lab.rl import budgets
 from k3lab.runs.folder import RunFolder
 
 FORMAT = 1
@@ -16,6 +17,7 @@ class ChainFolder:
         self.manifest = path / "chain.json"
         self.summary = path / "summary.json"
         self.checkpoints = path / "checkpoints"  # A link to the last stage's, which makes the folder a model.
+        self.budgets = path / budgets.FILE  # Likewise, so that RL from the chain keeps the cold start's.
         self.report = path / "report.md"
         self.plot = path / "effort.png"
 
@@ -33,7 +35,7 @@ class ChainFolder:
         if self.manifest.exists():
             return
         RunFolder(self.path).check_usable()
-        ours = (self.path / "recipe.yaml", self.report, self.plot, *map(self.recipe, stages))
+        ours = (self.path / "recipe.yaml", self.budgets, self.report, self.plot, *map(self.recipe, stages))
         if found := [path.name for path in ours if path.exists()]:
             raise UserError(f"{self.path} is not a chain, yet it holds {', '.join(found)}. Choose another run.dir")
 

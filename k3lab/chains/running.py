@@ -45,11 +45,15 @@ def run_chain(chain: Chain, *, restart: bool = False) -> None:
         done = [name for name in recipes if name not in left]
         say("chain", f"{folder.path}: {', '.join(recipes)}" + f"\nalready finished: {', '.join(done)}" * bool(done))
         folder.write_stages(list(recipes))
-        folder.checkpoints.unlink(missing_ok=True)
+        links = folder.checkpoints, folder.budgets
+        for link in links:
+            link.unlink(missing_ok=True)
         if left:
             folder.summary.unlink(missing_ok=True)
             _Launcher(chain, recipes, left).run()
-        folder.checkpoints.symlink_to(Path(list(recipes)[-1], "checkpoints"))
+        for link in links:
+            if (folder.path / (target := Path(list(recipes)[-1], link.name))).exists():
+                link.symlink_to(target)
         write_atomically(folder.summary, json.dumps(_summary(folder, list(recipes)), indent=2) + "\n")
 
 

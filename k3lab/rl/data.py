@@ -112,8 +112,8 @@ class RolloutDataModule(LightningDataModule):
         trainer = self.trainer
         if trainer.global_step == 0 and self.needs_budgets:
             self.budgets.estimate_missing(self.sampler, self.problems, self.budget_config, self.ranks)
-            if trainer.is_global_zero:
-                self.budgets.save(Path(trainer.default_root_dir))
+        if trainer.global_step == 0 and trainer.is_global_zero and self.budgets.by_task:
+            self.budgets.save(Path(trainer.default_root_dir))  # Even if unused here: a later stage inherits them.
 
         self.scored, self.verdicts = [], Counter()
         for group in self.queue.collect(trainer.global_step):

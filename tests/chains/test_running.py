@@ -3,6 +3,7 @@ import json
 import pytest
 
 from k3lab.cli import main
+from k3lab.rl.budgets import Budgets
 from tests.rl.helpers import COLD_START, MODEL, SHARED
 from tests.runs.helpers import callback, fit, snapshot, steps_saved
 
@@ -47,6 +48,7 @@ def test_a_chain_learns_and_goes_on_from_where_it_failed(tmp_path, monkeypatch, 
     assert fit(recipe, folder, *words) == 0
     assert "resuming  from step 8" in capsys.readouterr().out
     assert snapshot(folder / "cold_start") | snapshot(folder / "low_expert") == finished
+    assert Budgets.load(folder) == Budgets.load(folder / "cold_start") != Budgets()
     summary = json.loads((folder / "summary.json").read_text())
     start = summary["val/cold_start/accuracy"]
     assert min(summary["val/max_expert/accuracy"], summary["val/max/accuracy"]) > start + 0.2

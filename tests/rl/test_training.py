@@ -47,6 +47,11 @@ def test_a_cold_start_is_validated_by_sampling_and_leaves_budgets_that_experts_k
     assert Budgets.load(expert) == Budgets.load(cold_start)
 
 
+def test_a_run_without_the_budget_rule_hands_the_cold_start_s_budgets_on(cold_start, expert_recipe, tmp_path):
+    assert fit(expert_recipe, tmp_path, "rl.tau=null", "trainer.max_steps=1", "rollouts.val_problems=1") == 0
+    assert Budgets.load(tmp_path) == Budgets.load(cold_start)
+
+
 def test_a_run_logs_its_rollouts_and_keeps_transcripts(expert):
     rows = read_metrics(expert / "metrics.csv")
     names = ("reward", "thinking_tokens", "output_tokens", "overruns", "clipped", "token_age", "flat_groups")
