@@ -12,3 +12,10 @@ class RunStopped(RuntimeError):
         super().__init__(message)
         self.status = status
         self.on_every_rank = on_every_rank
+
+
+def require_positive(config: object, *names: str) -> None:
+    """Each of these fields, unless it is None."""
+    for name in names:
+        if (value := getattr(config, name)) is not None and value <= 0:
+            raise UserError(f"{name} must be positive, not {value}")

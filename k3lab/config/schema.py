@@ -9,7 +9,7 @@ import yaml
 from k3lab.config.keys import RecipeError
 from k3lab.config.parse import to_plain
 from k3lab.datamodules import DataConfig
-from k3lab.errors import UserError
+from k3lab.errors import UserError, require_positive
 from k3lab.model import ModelConfig
 from k3lab.model.plugins import Plugin
 from k3lab.ops.dispatch import Kernels
@@ -38,9 +38,7 @@ class RunConfig:
     def __post_init__(self) -> None:
         if not 0 <= self.seed < 2**32:
             raise UserError(f"seed must be from 0 to {2**32 - 1}, not {self.seed}")
-        for name in ("threads", "checkpoint_every", "checkpoint_minutes", "keep_checkpoints"):
-            if (value := getattr(self, name)) is not None and value <= 0:
-                raise UserError(f"{name} must be positive or null, not {value}")
+        require_positive(self, "threads", "checkpoint_every", "checkpoint_minutes", "keep_checkpoints")
         if self.init_from and self.init_from.resolve().is_relative_to(self.dir.resolve()):
             raise UserError(f"init_from ({self.init_from}) is inside run.dir; give the new run a folder of its own")
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from k3lab.errors import UserError
+from k3lab.errors import UserError, require_positive
 
 Effort = Literal["low", "high", "max"]
 
@@ -24,8 +24,8 @@ class RolloutConfig:
     timeout: float = 60.0  # Seconds for one call of an environment or a reward function.
 
     def __post_init__(self) -> None:
-        _require_positive(self, "problems", "val_problems", "temperature", "max_tokens", "max_sequences")
-        _require_positive(self, "cache_tokens", "timeout")
+        require_positive(self, "problems", "val_problems", "temperature", "max_tokens", "max_sequences")
+        require_positive(self, "cache_tokens", "timeout")
         for name in ("tasks", "efforts"):
             if (names := getattr(self, name)) is not None and not 0 < len(names) == len(set(names)):
                 raise UserError(f"{name} must name at least one, and each once, not {list(names)}")
@@ -39,7 +39,7 @@ class BudgetConfig:
     quantile: float = 0.9
 
     def __post_init__(self) -> None:
-        _require_positive(self, "samples")
+        require_positive(self, "samples")
         if not 0 <= self.quantile <= 1:
             raise UserError(f"quantile must lie between 0 and 1, not {self.quantile}")
 
@@ -68,7 +68,7 @@ class RLConfig:
     max_teacher_reward: float = 5.0  # R_max.
 
     def __post_init__(self) -> None:
-        _require_positive(self, "group_size", "max_budget", "max_teacher_reward")
+        require_positive(self, "group_size", "max_budget", "max_teacher_reward")
         if not 0 < self.finish_share <= 1:
             raise UserError(f"finish_share must be above 0 and at most 1, not {self.finish_share}")
         if not 0 < self.ratio_bounds[0] < 1 < self.ratio_bounds[1]:
@@ -92,9 +92,3 @@ class RLConfig:
     @property
     def _taus(self) -> tuple[float, ...]:
         return (self.tau,) if isinstance(self.tau, int | float) else tuple(self.tau or ())
-
-
-def _require_positive(config: object, *names: str) -> None:
-    for name in names:
-        if (value := getattr(config, name)) is not None and value <= 0:
-            raise UserError(f"{name} must be positive, not {value}")
