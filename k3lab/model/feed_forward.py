@@ -20,9 +20,8 @@ class GatedFeedForward(nn.Module):
         self.caps = config.activation_caps
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        return self.finish(*project(x, self.gate_proj, self.up_proj))
-
-    def finish(self, gate: Tensor, up: Tensor) -> Tensor:
-        """The rest of the layer, for a caller that projects x together with layers of its own."""
-        (y,) = project(glu(gate, up, self.caps), self.down_proj)
+        (y,) = project(self.activate(*project(x, self.gate_proj, self.up_proj)), self.down_proj)
         return y
+
+    def activate(self, gate: Tensor, up: Tensor) -> Tensor:
+        return glu(gate, up, self.caps)

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from k3lab.ops.projections import project, project_jointly
+from k3lab.ops.projections import project, project_and_add_jointly, project_jointly
 from tests.ops.helpers import DEVICE, relative_error
 
 
@@ -55,6 +55,22 @@ def test_layers_that_do_more_than_multiply_are_called():
     normed = nn.utils.parametrizations.weight_norm(linear(8))
     layers = [hooked, linear(8), nn.Identity(), linear(8, bias=True), patched, normed]
     assert_same_as_calling_each(torch.randn(7, 24, device=DEVICE, requires_grad=True), layers)
+
+
+@pytest.mark.parametrize("kinds", ["plain plain plain", "identity plain", "frozen plain", "plain biased", "identity"])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_sums_equal_adding_each_layers_result(kinds, autocast):
+    make = {"plain": linear(24), "identity": nn.Identity(), "biased": linear(24, bias=True)}
+    layers = [make.get(kind) or linear(24).requires_grad_(False) for kind in kinds.split()]
+    x = torch.randn(len(layers), 7, 24, device=DEVICE, requires_grad=True)
+    before = x.detach().clone()
+    sides = (
+        lambda x, *layers: [project_and_add_jointly(*zip(x, layers, strict=True))],
+        lambda x, *layers: [sum(layer(part) for part, layer in zip(x, layers, strict=True))],
+    )
+    for ours, theirs in zip(*(results(side, x, layers, autocast) for side in sides), strict=True):
+        assert relative_error(ours, theirs) < (2e-2 if autocast else 1e-6)
+    assert torch.equal(x, before)
 
 
 def test_global_hooks_see_every_layer():
