@@ -116,6 +116,8 @@ def test_sort_is_stable_and_pads_each_expert_to_whole_tiles(tokens, num_experts,
     assert rows.tokens[rows.slots].tolist() == [[token] * top_k for token in range(tokens)]
     assert torch.equal(rows.weights[rows.slots], inputs["weights"])
     assert rows.weights[: rows.bounds[-1]].count_nonzero() == experts.numel()
+    loads = experts.flatten().bincount(minlength=num_experts)
+    assert torch.equal(rows.busiest.long(), loads.argsort(descending=True, stable=True))
 
 
 @pytest.mark.parametrize("trained", ["x", "weights", "up_proj", "down_proj"])

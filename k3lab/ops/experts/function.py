@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from k3lab.ops import recompute
 from k3lab.ops.card import card
 from k3lab.ops.experts import kernels
 from k3lab.ops.experts.sorting import Rows, sort_by_expert
@@ -43,13 +44,13 @@ class RoutedExperts(torch.autograd.Function):
         kernels.expert_output[_persistent_grid(tiles.output, outputs)](
             hidden, down_proj, outputs, rows.owners, rows.used, width, hidden_size, **tiles.output._asdict()
         )
-        ctx.save_for_backward(x, gate_proj, up_proj, down_proj, gate_up, *rows)
+        recompute.save(ctx, x, gate_proj, up_proj, down_proj, gate_up, *rows)
         return _sum_per_token(outputs, rows)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        x, gate_proj, up_proj, down_proj, gate_up, *tables = ctx.saved_tensors
+        x, gate_proj, up_proj, down_proj, gate_up, *tables = recompute.load(ctx)
         wants_x, _, wants_weights, wants_gate, wants_up, wants_down, *_ = ctx.needs_input_grad
         rows, tiles, d_out = Rows(*tables), ctx.tiles, d_out.contiguous()
         num_rows, (_, hidden_size, width) = len(rows.tokens), gate_proj.shape
@@ -93,7 +94,7 @@ def _persistent_grid(tile: Tile, result: Tensor) -> tuple[int]:
 def _matrix_gradients(out: Tensor, by_row: Tensor, by_token: Tensor, rows: Rows, tile: Tile) -> None:
     branches, num_experts, hidden_size, width = out.shape
     kernels.expert_matrix_backward[(*_grid(tile, hidden_size, width), branches, num_experts)](
-        by_row, by_token, out, rows.tokens, rows.bounds,
+        by_row, by_token, out, rows.tokens, rows.bounds, rows.busiest,
         num_experts, branches, width, hidden_size, out.stride(2), out.stride(3), **tile._asdict(),
     )  # fmt: skip
 

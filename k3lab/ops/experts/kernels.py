@@ -159,7 +159,8 @@ def expert_input_backward(
 
 @triton.jit
 def expert_matrix_backward(
-    by_row_ptr: tl.tensor, by_token_ptr: tl.tensor, d_proj_ptr: tl.tensor, tokens_ptr: tl.tensor, bounds_ptr: tl.tensor,
+    by_row_ptr: tl.tensor, by_token_ptr: tl.tensor, d_proj_ptr: tl.tensor,
+    tokens_ptr: tl.tensor, bounds_ptr: tl.tensor, busiest_ptr: tl.tensor,
     EXPERTS: tl.constexpr, BRANCHES: tl.constexpr, WIDTH: tl.constexpr, HIDDEN: tl.constexpr,
     HIDDEN_STRIDE: tl.constexpr, WIDTH_STRIDE: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
@@ -168,7 +169,8 @@ def expert_matrix_backward(
     across: tl.constexpr = (WIDTH + BLOCK_N - 1) // BLOCK_N
     units = tl.program_id(0) // across * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
     columns = tl.program_id(0) % across * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
-    branch, expert = tl.program_id(1), tl.program_id(2)
+    branch = tl.program_id(1)
+    expert = tl.load(busiest_ptr + tl.program_id(2))  # A busy one that came last would leave the card waiting.
     real_units, real_columns = _below(units, HIDDEN, BLOCK_M), _below(columns, WIDTH, BLOCK_N)
     total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for step in range(tl.load(bounds_ptr + expert) // BLOCK_K, tl.load(bounds_ptr + expert + 1) // BLOCK_K):

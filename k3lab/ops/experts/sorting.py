@@ -31,6 +31,8 @@ class Rows(NamedTuple):
     """[tokens, k]: the row of each assignment."""
     used: Tensor
     """[1]: the number of rows in use, padding included."""
+    busiest: Tensor
+    """[experts]: the experts, by falling load."""
 
 
 @triton.jit(do_not_specialize=["num_assignments", "num_blocks"])
@@ -48,7 +50,8 @@ def count_assignments(
 def place_assignments(
     experts_ptr: tl.tensor, weights_ptr: tl.tensor, running_ptr: tl.tensor,
     tokens_ptr: tl.tensor, row_weights_ptr: tl.tensor, owners_ptr: tl.tensor, bounds_ptr: tl.tensor,
-    slots_ptr: tl.tensor, used_ptr: tl.tensor, num_assignments: tl.tensor, num_blocks: tl.tensor, num_tiles: tl.tensor,
+    slots_ptr: tl.tensor, used_ptr: tl.tensor, busiest_ptr: tl.tensor,
+    num_assignments: tl.tensor, num_blocks: tl.tensor, num_tiles: tl.tensor,
     EXPERTS: tl.constexpr, TOP_K: tl.constexpr, BLOCK_E: tl.constexpr,
 ) -> None:  # fmt: skip
     """The first programs place a block each. The next pad an expert each, and the last marks the unused tiles."""
@@ -70,7 +73,9 @@ def place_assignments(
     else:
         expert = program - num_blocks
         start = tl.sum(tl.where(everyone < expert, loads + padding, 0))
-        end = start + tl.sum(tl.where(everyone == expert, loads, 0))
+        load = tl.sum(tl.where(everyone == expert, loads, 0))
+        end, ahead = start + load, (loads > load) | ((loads == load) & (everyone < expert))
+        tl.store(busiest_ptr + tl.sum(ahead.to(tl.int32)), expert, expert < EXPERTS)
         tl.store(bounds_ptr + expert, start)
         tl.store(used_ptr, start, expert == EXPERTS)
         spare = tl.arange(0, TILE_ROWS)
@@ -98,6 +103,7 @@ def sort_by_expert(experts: Tensor, weights: Tensor, num_experts: int) -> Rows:
         bounds=integers(num_experts + 1),
         slots=integers(*experts.shape),
         used=integers(1),
+        busiest=integers(num_experts),
     )
     place_assignments[(num_blocks + num_experts + 1,)](
         experts, weights.contiguous(), counts.cumsum(0, dtype=torch.int32), *rows, count, num_blocks, num_tiles,
