@@ -1,10 +1,11 @@
-"""A micro-batch's forward and backward pass as one CUDA graph, for models whose kernels are quicker than their launch.
+"""A micro-batch's forward and backward pass as a CUDA graph each, so that the GPU never waits for a launch.
 
-The graph runs from the embedding to the gradients. The vision tower stays outside, since its shapes change.
+The graphs run from the embedding to the loss and back. The vision tower stays outside, since its shapes change.
 """
 
 import logging
 from copy import copy
+from functools import partial
 from typing import Any
 
 import torch
@@ -68,7 +69,7 @@ class _Graph(nn.Module):
     def __init__(self, model: K3, embedding: Tensor, batch: Batch, trace: Trace) -> None:
         super().__init__()
         self.model = model
-        self.embedding = embedding.detach().clone().requires_grad_()
+        self.embedding = embedding.detach().clone()
         tokens: dict[str, Any] = {name: getattr(batch, name).clone() for name in TOKEN_FIELDS}
         self.batch = Batch(**tokens, document_offsets=batch.document_offsets)
         self.context = Context(
@@ -78,48 +79,54 @@ class _Graph(nn.Module):
         )
         inside = {param for part in (model.backbone, model.lm_head, model.mtp) if part for param in part.parameters()}
         self.trained = {name: p for name, p in self.named_parameters() if p.requires_grad and p in inside}
+        self.d_objective = torch.ones((), device=embedding.device)
 
-        self._both_passes()  # Compiles the kernels and builds the tables, which a capture may not.
-        self.graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(self.graph, capture_error_mode="thread_local"):  # The loader's thread pins memory.
-            self.losses, self.gradients = self._both_passes()
+        self._backward_pass(*self._forward_pass())  # Compiles the kernels and builds the tables, which no capture may.
+        self.forward_graph, self.backward_graph = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
+        capturing = partial(torch.cuda.graph, capture_error_mode="thread_local")  # The loader's thread pins memory.
+        with capturing(self.forward_graph):
+            losses, leaves = self._forward_pass()
+        with capturing(self.backward_graph, self.forward_graph.pool()):
+            self.gradients = self._backward_pass(losses, leaves)
+        self.losses = losses._replace(objective=losses.objective.detach())
 
-    def forward(self) -> Losses:
-        return losses_from_embedding(self.model, self.embedding, self.batch, self.context)
+    def forward(self, embedding: Tensor) -> Losses:
+        return losses_from_embedding(self.model, embedding, self.batch, self.context)
 
     def replay(self, embedding: Tensor, batch: Batch, trace: Trace) -> Losses:
-        self.embedding.detach().copy_(embedding.detach())
+        self.embedding.copy_(embedding.detach())
         for name in TOKEN_FIELDS:
             getattr(self.batch, name).copy_(getattr(batch, name))
         self.context.documents.refill(batch.document_offsets)
-        self.graph.replay()
+        objective = _Replay.apply(self, embedding, *self.trained.values())
         vars(trace).update(vars(self.context.trace))
-        objective = _KnownGradients.apply(self.losses.objective, self.gradients, embedding, *self.trained.values())
         return Losses(objective, self.losses.sums.clone(), self.losses.counts.clone())
 
-    def _both_passes(self) -> tuple[Losses, tuple[Tensor, ...]]:
+    def _forward_pass(self) -> tuple[Losses, list[Tensor]]:
         # New leaves on the same memory: the parameters' own autograd nodes belong to another stream, and to DDP.
         leaves = {name: param.detach().requires_grad_() for name, param in self.trained.items()}
-        embedding = self.embedding = self.embedding.detach().requires_grad_()
+        embedding = self.embedding.detach().requires_grad_()
         # Autocast's cache would keep the weights of the first pass for ever.
         mixed = torch.is_autocast_enabled("cuda")
         with torch.autocast("cuda", torch.get_autocast_dtype("cuda"), enabled=mixed, cache_enabled=False):
-            losses = torch.func.functional_call(self, leaves)
+            return torch.func.functional_call(self, leaves, (embedding,)), [embedding, *leaves.values()]
+
+    def _backward_pass(self, losses: Losses, leaves: list[Tensor]) -> tuple[Tensor, ...]:
         with torch.autocast("cuda", enabled=False):
-            gradients = torch.autograd.grad(losses.objective, [embedding, *leaves.values()])
-        return losses._replace(objective=losses.objective.detach()), gradients
+            return torch.autograd.grad(losses.objective, leaves, self.d_objective)
 
 
-class _KnownGradients(torch.autograd.Function):
-    """Joins a scalar to the inputs whose gradients have already been computed."""
-
-    @staticmethod
-    def forward(ctx: Any, value: Tensor, gradients: tuple[Tensor, ...], *inputs: Tensor) -> Tensor:
-        ctx.gradients = gradients
-        return value.clone()
+class _Replay(torch.autograd.Function):
+    """Joins the graphs to autograd, which copies or adds their gradients, and never keeps a tensor that others hold."""
 
     @staticmethod
-    def backward(ctx: Any, d_value: Tensor) -> tuple[Tensor | None, ...]:
-        d_embedding, *d_parameters = ctx.gradients
-        # Apart, because one launch for many tensors needs them all in one dtype.
-        return None, None, d_embedding * d_value, *(torch._foreach_mul(d_parameters, d_value) if d_parameters else ())
+    def forward(ctx: Any, graph: _Graph, *inputs: Tensor) -> Tensor:
+        ctx.graph = graph
+        graph.forward_graph.replay()
+        return graph.losses.objective.clone()
+
+    @staticmethod
+    def backward(ctx: Any, d_objective: Tensor) -> tuple[Tensor | None, ...]:
+        ctx.graph.d_objective.copy_(d_objective)
+        ctx.graph.backward_graph.replay()
+        return None, *ctx.graph.gradients
