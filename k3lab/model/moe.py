@@ -13,7 +13,7 @@ from k3lab.model.feed_forward import GatedFeedForward
 from k3lab.model.layers import RMSNorm, linear
 from k3lab.ops.experts import routed_experts
 from k3lab.ops.microscaling import MXFP4, MXFP8, fake_quantize
-from k3lab.ops.projections import project, project_and_add
+from k3lab.ops.projections import UNCHANGED, project, project_and_add
 from k3lab.ops.routing import Routing, count_routing, route
 
 
@@ -35,7 +35,8 @@ class LatentMoE(nn.Module):
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         shared = self.shared_experts
-        latent, *branches = project(x, self.latent_down, *([shared.gate_proj, shared.up_proj] if shared else []))
+        shared_projs = [shared.gate_proj, shared.up_proj] if shared else []
+        x, latent, *branches = project(x, UNCHANGED, self.latent_down, *shared_projs)
         mixed = self.latent_norm(self.experts(latent, self.router(x, context)))
         shared_term = [(shared.activate(*branches), shared.down_proj)] if shared else []
         return project_and_add((mixed, self.latent_up), *shared_term)

@@ -17,9 +17,9 @@ def _sum_parts_kernel(parts: tl.tensor, total: tl.tensor, rows: int, columns: in
     tl.store(total + column, tl.sum(sums, 0), column < columns)
 
 
-def sum_parts(parts: Tensor) -> Tensor:
+def sum_parts(parts: Tensor, out: Tensor | None = None) -> Tensor:
     """`parts.sum(0)` for a contiguous float32 tensor of some hundred parts."""
-    total = parts.new_empty(parts.shape[1:])
+    total = parts.new_empty(parts.shape[1:]) if out is None else out
     grid = (triton.cdiv(total.numel(), COLUMNS.value),)
     _sum_parts_kernel[grid](parts, total, len(parts), total.numel(), num_warps=8)
     return total

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from k3lab.ops.projections import project, project_and_add_jointly, project_jointly
+from k3lab.ops.projections import UNCHANGED, project, project_and_add_jointly, project_jointly
 from tests.ops.helpers import DEVICE, relative_error
 
 
@@ -88,3 +88,11 @@ def test_float32_weight_gradients_are_not_rounded():
     upstream = torch.randn_like(out)
     out.backward(upstream)
     assert relative_error(layer.weight.grad, upstream.double().T @ x.double()) < 1e-5
+
+
+def test_a_further_reader_of_x_adds_its_gradient():
+    x = torch.randn(7, 24, device=DEVICE, requires_grad=True)
+    assert_same_as_calling_each(x, [UNCHANGED, linear(16), linear(3)])
+    assert_same_as_calling_each(x, [UNCHANGED, linear(16), linear(3)], used=slice(1))
+    assert_same_as_calling_each(x, [linear(16), UNCHANGED], 1e-2, autocast=True)
+    assert not project_jointly(x.detach(), UNCHANGED, linear(16))[0].requires_grad

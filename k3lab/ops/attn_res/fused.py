@@ -14,6 +14,7 @@ from k3lab.ops.attn_res.reference import DepthStream
 from k3lab.ops.attn_res.tiling import SITES_PER_PASS, tiling
 from k3lab.ops.card import card
 from k3lab.ops.projections import matmul_into
+from k3lab.ops.sum_parts import sum_parts
 
 
 class BlockGradient(NamedTuple):
@@ -154,7 +155,7 @@ class _Site(torch.autograd.Function):
             ledger.statistics, mixture_grad, ledger.mixture_grad_addresses, grad, shares, tokens, ctx.site,
             **tiles.site_backward,
         )  # fmt: skip
-        torch.sum(shares, 0, out=parameter_grads[ctx.site])
+        sum_parts(shares, out=parameter_grads[ctx.site])
         ledger.mixture_grads.append(mixture_grad)
 
         if grad is None:

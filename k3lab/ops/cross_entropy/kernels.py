@@ -10,7 +10,7 @@ from torch import Tensor
 
 from k3lab.ops.cross_entropy.reference import IGNORE_INDEX
 
-BLOCK, WARPS = 8192, 16
+BLOCK, WARPS = 16384, 16
 
 
 @triton.jit(do_not_specialize_on_alignment=["targets_ptr"])

@@ -12,6 +12,7 @@ from k3lab.ops.experts import kernels
 from k3lab.ops.experts.sorting import Rows, sort_by_expert
 from k3lab.ops.experts.tiles import PROGRAMS_PER_MULTIPROCESSOR, Tile, choose_tiles
 from k3lab.ops.glu import Caps
+from k3lab.ops.joint_gradient import gradient_place
 from k3lab.ops.microscaling import Format
 from k3lab.ops.microscaling.kernels import round_into
 
@@ -25,7 +26,7 @@ class RoutedExperts(torch.autograd.Function):
         caps: Caps, hidden_format: Format | None, grad_enabled: bool,
     ) -> Tensor:  # fmt: skip
         num_experts, hidden_size, width = gate_proj.shape
-        ctx.dtypes = gate_proj.dtype, down_proj.dtype
+        ctx.dtypes, ctx.new_d_x = (gate_proj.dtype, down_proj.dtype), gradient_place(x)
         ctx.caps, ctx.hidden_format = caps or (None, None), hidden_format
         ctx.tiles = tiles = choose_tiles(card(x.device), x.dtype, width, hidden_size)
         x, gate_proj, up_proj, down_proj = (t.to(x.dtype).contiguous() for t in (x, gate_proj, up_proj, down_proj))
@@ -45,7 +46,7 @@ class RoutedExperts(torch.autograd.Function):
             hidden, down_proj, outputs, rows.owners, rows.used, width, hidden_size, **tiles.output._asdict()
         )
         recompute.save(ctx, x, gate_proj, up_proj, down_proj, gate_up, *rows)
-        return _sum_per_token(outputs, rows)
+        return _sum_per_token(outputs, rows, torch.empty_like(x))
 
     @staticmethod
     @once_differentiable
@@ -78,7 +79,7 @@ class RoutedExperts(torch.autograd.Function):
                 d_gate_up, gate_proj, up_proj, d_rows, rows.owners, rows.used,
                 width, hidden_size, **tiles.input_backward._asdict(),
             )  # fmt: skip
-            d_x = _sum_per_token(d_rows, rows)
+            d_x = _sum_per_token(d_rows, rows, ctx.new_d_x())
         return d_x, None, d_weights, d_gate_proj, d_up_proj, d_down_proj, None, None, None
 
 
@@ -99,12 +100,11 @@ def _matrix_gradients(out: Tensor, by_row: Tensor, by_token: Tensor, rows: Rows,
     )  # fmt: skip
 
 
-def _sum_per_token(values: Tensor, rows: Rows) -> Tensor:
+def _sum_per_token(values: Tensor, rows: Rows, out: Tensor) -> Tensor:
     (num_tokens, top_k), width = rows.slots.shape, values.shape[1]
     block_n = min(512, 1 << (width - 1).bit_length())
     block_t = 1024 // block_n
-    out = values.new_empty(num_tokens, width)
     kernels.sum_token_rows[(-(-num_tokens // block_t), -(-width // block_n))](
-        values, rows.slots, out, num_tokens, width, top_k, block_t, block_n
+        values, rows.slots, out, out.stride(0), num_tokens, width, top_k, block_t, block_n
     )
     return out

@@ -185,7 +185,7 @@ def expert_matrix_backward(
 
 @triton.jit(do_not_specialize=["num_tokens"])
 def sum_token_rows(
-    rows_ptr: tl.tensor, slots_ptr: tl.tensor, out_ptr: tl.tensor, num_tokens: tl.tensor,
+    rows_ptr: tl.tensor, slots_ptr: tl.tensor, out_ptr: tl.tensor, out_stride: tl.tensor, num_tokens: tl.tensor,
     WIDTH: tl.constexpr, TOP_K: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each token's rows, added in a fixed order in float32."""
@@ -196,4 +196,4 @@ def sum_token_rows(
     for place in tl.static_range(TOP_K):
         slots = tl.load(slots_ptr + tokens * TOP_K + place, tokens < num_tokens, 0).to(tl.int64)
         total += tl.load(rows_ptr + slots * WIDTH + columns, inside, 0.0).to(tl.float32)
-    tl.store(out_ptr + tokens * WIDTH + columns, total, inside)
+    tl.store(out_ptr + tokens * out_stride + columns, total, inside)

@@ -13,12 +13,23 @@ import triton.language as tl
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from k3lab.ops.joint_gradient import gradient_place
 from k3lab.ops.recompute import recomputable
 from k3lab.ops.sigmoid import sigmoid
 from k3lab.ops.strides import with_dense_rows
 
 TILE_ELEMENTS = 2048
 BACKWARD_TILES = 4
+
+
+@triton.jit
+def _rows_of(tile: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
+    return tile.to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+
+
+@triton.jit
+def _strided(row: tl.tensor, token_stride: int, HEADS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    return row // HEADS * token_stride + row % HEADS * WIDTH
 
 
 @triton.jit
@@ -35,10 +46,10 @@ def _load_tile(
     BLOCK: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     """The tile's normalised rows, their scale, their gate, and their offsets and mask in a dense tensor."""
-    row, channel = tile.to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK)[None, :]
+    row, channel = _rows_of(tile, ROWS), tl.arange(0, BLOCK)[None, :]
     offsets, mask = row * WIDTH + channel, (row < rows) & (channel < WIDTH)
     x = tl.load(o + offsets, mask, 0.0).to(tl.float32)
-    logits = tl.load(gate_logits + row // HEADS * gate_stride + row % HEADS * WIDTH + channel, mask, 0.0)
+    logits = tl.load(gate_logits + _strided(row, gate_stride, HEADS, WIDTH) + channel, mask, 0.0)
     scale = tl.where(row < rows, tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / WIDTH + eps), 0.0)
     return x * scale, scale, sigmoid(logits.to(tl.float32)), offsets, mask
 
@@ -75,6 +86,7 @@ def _gated_norm_backward_kernel(
     d_gain: tl.tensor,
     rows: int,
     gate_stride: int,
+    d_gate_stride: int,
     eps: float,
     TILES: tl.constexpr,
     HEADS: tl.constexpr,
@@ -86,13 +98,15 @@ def _gated_norm_backward_kernel(
     gains = tl.load(gain + channel, channel < WIDTH, 0.0).to(tl.float32)
     d_gains = tl.zeros([ROWS, BLOCK], tl.float32)
     for step in range(TILES):
+        tile = tl.program_id(0) * TILES + step
         unit, scale, gate, offsets, mask = _load_tile(
-            o, gate_logits, tl.program_id(0) * TILES + step, rows, gate_stride, eps, HEADS, WIDTH, ROWS, BLOCK
+            o, gate_logits, tile, rows, gate_stride, eps, HEADS, WIDTH, ROWS, BLOCK
         )
         d_normed = tl.load(d_y + offsets, mask, 0.0) * gate
         d_gains += d_normed * unit
         d_unit = d_normed * gains
-        tl.store(d_gate_logits + offsets, d_unit * unit * (1 - gate), mask)
+        in_d_gate = _strided(_rows_of(tile, ROWS), d_gate_stride, HEADS, WIDTH) + channel
+        tl.store(d_gate_logits + in_d_gate, d_unit * unit * (1 - gate), mask)
         tl.store(d_o + offsets, (d_unit - unit * (tl.sum(d_unit * unit, 1, keep_dims=True) / WIDTH)) * scale, mask)
     tl.store(
         d_gain + tl.program_id(0).to(tl.int64) * WIDTH + channel, tl.sum(d_gains, 0, keep_dims=True), channel < WIDTH
@@ -115,7 +129,7 @@ def _forward(o: Tensor, gate_logits: Tensor, gain: Tensor, eps: float) -> Tensor
 class _GatedRmsNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, o: Tensor, gate_logits: Tensor, gain: Tensor, eps: float) -> Tensor:
-        ctx.eps = eps
+        ctx.eps, ctx.new_d_gate_logits = eps, gradient_place(gate_logits)
         ctx.save_for_backward(o, gate_logits, gain)
         return _forward(o, gate_logits, gain, eps)
 
@@ -125,11 +139,11 @@ class _GatedRmsNorm(torch.autograd.Function):
         o, gate_logits, gain = ctx.saved_tensors
         rows, tiling = o.size(0) * o.size(1), _tiling(o)
         parts = triton.cdiv(rows, tiling["ROWS"] * BACKWARD_TILES)
-        d_o, d_gate_logits = torch.empty_like(o), gate_logits.new_empty(o.shape)
+        d_o, d_gate_logits = torch.empty_like(o), ctx.new_d_gate_logits()
         d_gain = o.new_empty(parts, len(gain), dtype=torch.float32)
         _gated_norm_backward_kernel[(parts,)](
             *(o, gate_logits, gain, d_y.contiguous(), d_o, d_gate_logits, d_gain),
-            *(rows, gate_logits.stride(0), ctx.eps, BACKWARD_TILES),
+            *(rows, gate_logits.stride(0), d_gate_logits.stride(0), ctx.eps, BACKWARD_TILES),
             **tiling,
         )
         return d_o, d_gate_logits, d_gain.sum(0), None

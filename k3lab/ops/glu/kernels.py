@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from k3lab.ops.glu.reference import Caps
+from k3lab.ops.joint_gradient import gradient_place
 from k3lab.ops.recompute import recomputable
 
 ROWS, COLUMNS = 16, 128
@@ -83,8 +84,8 @@ def glu_forward(
 
 @triton.jit(do_not_specialize=["num_rows"])
 def glu_backward(
-    gate_ptr: tl.tensor, up_ptr: tl.tensor, d_out_ptr: tl.tensor, d_gate_up_ptr: tl.tensor,
-    gate_stride: tl.tensor, up_stride: tl.tensor, num_rows: tl.tensor,
+    gate_ptr: tl.tensor, up_ptr: tl.tensor, d_out_ptr: tl.tensor, d_gate_ptr: tl.tensor, d_up_ptr: tl.tensor,
+    d_gate_stride: tl.tensor, d_up_stride: tl.tensor, gate_stride: tl.tensor, up_stride: tl.tensor, num_rows: tl.tensor,
     WIDTH: tl.constexpr, GATE_CAP: tl.constexpr, UP_CAP: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     rows, columns, inside = _tile(num_rows, WIDTH, ROWS, COLUMNS)
@@ -92,11 +93,11 @@ def glu_backward(
     up = tl.load(up_ptr + rows * up_stride + columns, inside)
     d_out = tl.load(d_out_ptr + rows * WIDTH + columns, inside).to(tl.float32)
     _, by_gate, by_up = activate(gate, up, GATE_CAP, UP_CAP, gate.dtype)
-    tl.store(d_gate_up_ptr + rows * 2 * WIDTH + columns, d_out * by_gate, inside)
-    tl.store(d_gate_up_ptr + rows * 2 * WIDTH + WIDTH + columns, d_out * by_up, inside)
+    tl.store(d_gate_ptr + rows * d_gate_stride + columns, d_out * by_gate, inside)
+    tl.store(d_up_ptr + rows * d_up_stride + columns, d_out * by_up, inside)
 
 
-def _launch(kernel: triton.JITFunction, gate: Tensor, up: Tensor, caps: Caps, *others: Tensor) -> None:
+def _launch(kernel: triton.JITFunction, gate: Tensor, up: Tensor, caps: Caps, *others: Tensor | int) -> None:
     num_rows, width = gate.shape
     grid = (-(-num_rows // ROWS) * -(-width // COLUMNS),)
     kernel[grid](gate, up, *others, gate.stride(0), up.stride(0), num_rows, width, *caps or (None, None), ROWS, COLUMNS)
@@ -117,13 +118,13 @@ class _Glu(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor, caps: Caps) -> Tensor:
         ctx.save_for_backward(gate, up)
-        ctx.caps = caps
+        ctx.caps, ctx.places = caps, (gradient_place(gate), gradient_place(up))
         return _forward(gate, up, caps)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         gate, up = ctx.saved_tensors
-        d_gate_up = gate.new_empty(len(gate), 2 * gate.shape[1])
-        _launch(glu_backward, gate, up, ctx.caps, d_out.contiguous(), d_gate_up)
-        return *d_gate_up.chunk(2, dim=1), None
+        d_gate, d_up = (place() for place in ctx.places)
+        _launch(glu_backward, gate, up, ctx.caps, d_out.contiguous(), d_gate, d_up, d_gate.stride(0), d_up.stride(0))
+        return d_gate, d_up, None

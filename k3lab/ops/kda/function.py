@@ -36,9 +36,10 @@ class Gated(NamedTuple):
         return self.q.stride(0), self.k.stride(0), self.decay_logits.stride(0)
 
 
-def _prepare_tiling(q: Tensor) -> dict[str, int]:
+def _prepare_tiling(q: Tensor, with_mixers: bool) -> dict[str, int]:
     _, heads, width = q.shape
-    return {"heads": heads, "WIDTH": width, "BLOCK": min(width, 64), "STAGES": 1, "num_warps": 4}
+    stages = 2 if with_mixers and q.element_size() == 2 and card(q.device).capability == 90 else 1
+    return {"heads": heads, "WIDTH": width, "BLOCK": min(width, 64), "STAGES": stages, "num_warps": 4}
 
 
 def _scan_tiling(q: Tensor, summarise: bool = False) -> dict[str, int]:
@@ -86,7 +87,7 @@ def _prepare(
     prepare_kernel[(chunks * heads,)](
         *(*inputs, plan.chunks, plan.positions, _fine_stretches(q)),
         *(decayed, carried, mixers, scales, *inputs.strides(), lower_bound),
-        **_prepare_tiling(q),
+        **_prepare_tiling(q, mixers is not None),
     )
     return decayed, carried
 

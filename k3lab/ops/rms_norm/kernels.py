@@ -15,6 +15,7 @@ from torch.autograd.function import once_differentiable
 
 from k3lab.ops.card import card
 from k3lab.ops.recompute import recomputable
+from k3lab.ops.sum_parts import sum_parts
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -104,4 +105,4 @@ class _RMSNorm(torch.autograd.Function):
         rms_norm_backward[(programs,)](
             x, gain, out_grad.contiguous(), x_grad, gain_grads, x.stride(0), len(x), ctx.eps, **tile
         )
-        return x_grad, gain_grads.sum(0), None
+        return x_grad, sum_parts(gain_grads), None

@@ -13,9 +13,10 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from k3lab.ops import recompute
+from k3lab.ops.joint_gradient import gradient_place
 from k3lab.ops.projections import matmul_into
 
-SCORES_PER_PROGRAM = 1024
+SCORES_PER_PROGRAM = 512
 LOWEST = tl.constexpr(-(2**31))
 HIGHEST = tl.constexpr(2**31 - 1)
 
@@ -93,6 +94,7 @@ class Route(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, top_k: int, renormalize: bool, scale: float
     ) -> tuple[Tensor, ...]:
+        ctx.new_d_x = gradient_place(x)
         ctx.weight_dtype, weight = weight.dtype, weight.to(x.dtype)
         ctx.settings = (float(scale), len(weight), top_k, renormalize)
         with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
@@ -113,6 +115,6 @@ class Route(torch.autograd.Function):
         x, weight, experts, chosen = recompute.load(ctx)
         d_logits = x.new_empty(len(x), len(weight))
         _launch(choose_experts_backward, (experts, chosen, d_weights.contiguous(), d_logits), len(x), ctx.settings)
-        d_x = d_logits @ weight if ctx.needs_input_grad[0] else None
+        d_x = torch.mm(d_logits, weight, out=ctx.new_d_x()) if ctx.needs_input_grad[0] else None
         d_weight = matmul_into(ctx.weight_dtype, d_logits.T, x) if ctx.needs_input_grad[1] else None
         return d_x, d_weight, None, None, None, None

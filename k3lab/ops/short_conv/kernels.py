@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from k3lab.ops.documents import Documents
+from k3lab.ops.joint_gradient import gradient_place
 from k3lab.ops.recompute import recomputable
 from k3lab.ops.short_conv.interface import MAX_TAPS
 from k3lab.ops.sigmoid import sigmoid
@@ -86,6 +87,7 @@ def _conv_backward_kernel(
     d_weight: tl.tensor,
     tokens: int,
     stride: int,
+    d_x_stride: int,
     CHANNELS: tl.constexpr,
     TAPS: tl.constexpr,
     STRIPS: tl.constexpr,
@@ -121,7 +123,7 @@ def _conv_backward_kernel(
             d_total = upstream[ahead] * gate * (1 + total * (1 - gate))
             finished = tl.where(position >= 3, d_x3 + w3 * d_total, d_x3)
             token = start + step - LAGS
-            tl.store(d_x + token * CHANNELS + channel, finished, (step >= LAGS) & (token < tokens) & in_range)
+            tl.store(d_x + token * d_x_stride + channel, finished, (step >= LAGS) & (token < tokens) & in_range)
             d_x3 = tl.where(position >= 2, d_x2 + w2 * d_total, d_x2)
             d_x2 = tl.where(position >= 1, d_x1 + w1 * d_total, d_x1)
             d_x1 = w0 * d_total
@@ -147,6 +149,7 @@ class _ShortConv(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, positions: Tensor) -> Tensor:
         ctx.save_for_backward(x, weight, positions)
+        ctx.new_d_x = gradient_place(x)
         return _forward(x, weight, positions)
 
     @staticmethod
@@ -155,9 +158,11 @@ class _ShortConv(torch.autograd.Function):
         x, weight, positions = ctx.saved_tensors
         (tokens, channels), taps = x.shape, weight.size(2)
         parts = triton.cdiv(tokens, BACKWARD["STRIPS"] * (BACKWARD["STEPS"] - LAGS.value))
-        d_x, d_weight = x.new_empty(x.shape), x.new_empty(parts, taps, channels, dtype=torch.float32)
+        d_x, d_weight = ctx.new_d_x(), x.new_empty(parts, taps, channels, dtype=torch.float32)
         _conv_backward_kernel[(parts * triton.cdiv(channels, BACKWARD["BLOCK"]),)](
-            x, weight, positions, d_y.contiguous(), d_x, d_weight, tokens, x.stride(0), channels, taps, **BACKWARD
+            *(x, weight, positions, d_y.contiguous(), d_x, d_weight),
+            *(tokens, x.stride(0), d_x.stride(0), channels, taps),
+            **BACKWARD,
         )
         return d_x, sum_parts(d_weight).T[:, None], None
 
