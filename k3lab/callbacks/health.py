@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from k3lab.callbacks.common import ends_step, k3_module
 from k3lab.datamodules import Batch
+from k3lab.modules.objective import losses_by_token
 
 
 class Health(Callback):
@@ -31,6 +32,10 @@ class Health(Callback):
                 name = f"{index // 2}.{('mixer', 'ffn')[index % 2]}"
                 hook = partial(self._measure, name, batch.token_mask.flatten())
                 self._hooks.enter_context(sublayer.register_forward_hook(hook))
+            if k3_module(pl_module).replays_graphs:
+                # A replay calls no hook, and a training pass beside the graph would double the activations' memory.
+                with self._hooks, trainer.precision_plugin.forward_context():
+                    losses_by_token(k3_module(pl_module).model, batch)
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
         self._hooks.close()
@@ -65,4 +70,4 @@ class Health(Callback):
     def _measure(self, name: str, real: Tensor, sublayer: nn.Module, inputs: Any, output: Tensor) -> None:
         mean_squares = torch.linalg.vector_norm(output, dim=-1).float().square() / output.size(-1)
         self._figures[f"activation_rms/{name}"] = ((mean_squares * real).sum() / real.sum().clamp_min(1)).sqrt()
-        self._figures[f"activation_max/{name}"] = (output.abs().amax(-1) * real).max().float()
+        self._figures[f"activation_max/{name}"] = (torch.linalg.vector_norm(output, torch.inf, -1) * real).max().float()

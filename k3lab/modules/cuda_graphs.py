@@ -29,6 +29,10 @@ class GraphedLosses:
         self._graph: _Graph | None = None
         self._tried = False
 
+    @property
+    def captured(self) -> bool:
+        return self._graph is not None
+
     def __call__(self, model: K3, batch: Batch, trace: Trace) -> Losses:
         # A replay calls no hook, so a pass that someone watches runs as usual.
         if any(module._forward_hooks or module._forward_pre_hooks for module in model.backbone.modules()):

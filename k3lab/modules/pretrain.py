@@ -61,6 +61,10 @@ class TextModule(LightningModule):
     def tokenizer(self) -> Tokenizer | None:
         return getattr(self.trainer.datamodule, "tokenizer", None)  # type: ignore[attr-defined]
 
+    @property
+    def replays_graphs(self) -> bool:
+        return isinstance(self._summed_losses, GraphedLosses) and self._summed_losses.captured
+
     def setup(self, stage: str) -> None:
         check_trainer(self.trainer)  # Now, before a strategy casts or splits the weights.
         if self.tokenizer is not None:

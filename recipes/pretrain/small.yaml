@@ -7,6 +7,9 @@ data:
   batch_size: 8
   num_workers: 12
 
+run:
+  cuda_graphs: true
+
 optim:
   lr: 1.5e-3
 

@@ -54,7 +54,7 @@ def test_graphs_train_as_launches_do(monkeypatch, tied):
     replays, replay = [], torch.cuda.CUDAGraph.replay
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
     (graphed, graphed_change), (launched, change) = (train(on, tie_word_embeddings=tied) for on in (True, False))
-    assert len(replays) == 2 * 6  # Health watches the other two micro-batches.
+    assert len(replays) == 2 * 8
     assert relative_error(graphed_change, change) < 0.05
     assert graphed.last_step.loss == pytest.approx(launched.last_step.loss, rel=1e-3)
     apart_from = dict.fromkeys(("loss", "mtp_loss", "grad_norm", "expert_load", "max_logits"))
