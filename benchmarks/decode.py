@@ -20,11 +20,12 @@ from k3lab.datamodules import Encoded
 from k3lab.inference import Engine, Generation, Sampling
 from k3lab.model import K3, Cache, Context, Trace
 from k3lab.model.balancing import quantile_bias
-from k3lab.model.moe import Experts
+from k3lab.model.moe import Experts, LatentMoE
 from k3lab.ops.dispatch import paths_taken, use_kernels
 from k3lab.ops.documents import Documents
 
 LEAST_SHARE, LEAST_SPEED_UP = 0.35, 3
+LARGEST_ERROR = 0.1  # Unrelated log-probabilities differ by about 0.6.
 SLOW_STEPS = 16  # The slower sides run only so many.
 DEVICE, DTYPE = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
 
@@ -33,6 +34,14 @@ def hidden_states(model: K3, ids: Tensor, trace: Trace) -> Tensor:
     """One pass of the training path over `ids` [sequences, tokens]."""
     context = Context(Documents.from_lengths([ids.shape[1]] * len(ids), ids.device), trace=trace)
     return model.backbone(model.embed(ids.flatten()), context)[0].unflatten(0, ids.shape)
+
+
+def calm(model: K3) -> None:
+    """At its initial gain, one flipped choice of expert flips others below it, and no two roundings agree."""
+    for module in model.modules():
+        if isinstance(module, LatentMoE):
+            for gain in module.latent_norm.parameters():
+                gain.fill_(0.05)
 
 
 def balance(model: K3, ids: Tensor) -> None:
@@ -136,6 +145,7 @@ def main(recipe: str, batch: int, prompt: int, steps: int) -> None:
     config = replace(k3lab.load_recipe(recipe).model, vision_config=None, media_placeholder_token_id=None)
     with torch.device(DEVICE):
         model, prompts = K3(config).to(DTYPE).eval(), torch.randint(config.vocab_size, (batch, prompt))
+    calm(model)
     balance(model, prompts)
 
     engine, _ = start(model, prompts, steps)
@@ -176,8 +186,8 @@ def main(recipe: str, batch: int, prompt: int, steps: int) -> None:
         print_profile(engine, prompts)
     forward_ms = time_forward(model, prompts)
     print(f"Eager PyTorch, the model's own forward: {forward_ms:.2f} ms, so {forward_ms / ms:.1f}×")
-    if not error <= 2 * eager_error + 1e-5:
-        sys.exit("The engine's error is more than twice eager PyTorch's, so these times do not count.")
+    if not error <= min(2 * eager_error + 1e-5, LARGEST_ERROR):
+        sys.exit(f"The engine's error is over {LARGEST_ERROR} or twice eager PyTorch's, so these times do not count.")
 
 
 if __name__ == "__main__":
