@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from k3lab.model import Context
 from k3lab.model.feed_forward import GatedFeedForward
 from k3lab.model.kda import KimiDeltaAttention
+from k3lab.model.mla import GatedMLA
 from k3lab.model.moe import LatentMoE
 from k3lab.ops.dispatch import use_kernels
 from k3lab.ops.documents import Documents
@@ -17,7 +18,7 @@ from k3lab.ops.glu import glu
 from k3lab.ops.joint_gradient import JointGradient
 from k3lab.ops.projections import project_jointly
 from tests.modules.test_kernels import nano
-from tests.ops.helpers import DEVICE, relative_error
+from tests.ops.helpers import DEVICE, DTYPE, relative_error
 from tests.ops.test_projections import separately
 
 TOKENS = 19
@@ -34,15 +35,19 @@ class Copies(TorchDispatchMode):
         return function(*args, **kwargs or {})
 
 
-@pytest.mark.parametrize(("kind", "copied"), [(KimiDeltaAttention, 2), (LatentMoE, 0), (GatedFeedForward, 0)])
-def test_sublayers_get_the_same_gradients_and_copy_only_those_of_decay_and_beta(kind, copied):
+@pytest.mark.parametrize(
+    ("kind", "copied"), [(KimiDeltaAttention, 2), (GatedMLA, 2), (LatentMoE, 0), (GatedFeedForward, 0)]
+)
+def test_sublayers_get_the_same_gradients_and_copy_only_those_of_small_latents(kind, copied):
     layer = kind(nano().config).to(DEVICE)
-    x, upstream = torch.randn(2, TOKENS, 64, device=DEVICE).unbind()
+    x, upstream = torch.randn(2, TOKENS, 64, device=DEVICE, dtype=DTYPE).unbind()
     leaves, copies, collect = [x.requires_grad_(), *layer.parameters()], Copies(), JointGradient.collect
 
     def gradients(project):
         with mock.patch(f"{kind.__module__}.project", project), use_kernels("triton"):
-            return torch.autograd.grad(layer(x, Context(Documents.from_lengths([TOKENS], x.device))), leaves, upstream)
+            with torch.autocast(DEVICE, torch.bfloat16, enabled=DEVICE == "cuda"):
+                y = layer(x, Context(Documents.from_lengths([TOKENS], x.device)))
+            return torch.autograd.grad(y, leaves, upstream)
 
     def watched(*arguments):
         with copies:
@@ -50,7 +55,7 @@ def test_sublayers_get_the_same_gradients_and_copy_only_those_of_decay_and_beta(
 
     with mock.patch.object(JointGradient, "collect", watched):
         actual = gradients(project_jointly)
-    assert max(map(relative_error, actual, gradients(separately))) < 1e-4
+    assert max(map(relative_error, actual, gradients(separately))) < (3e-2 if DEVICE == "cuda" else 1e-4)
     assert len(copies.widths) == copied, copies.widths
 
 

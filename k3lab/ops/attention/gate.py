@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from k3lab.ops.joint_gradient import gradient_place
 from k3lab.ops.recompute import recomputable
 
 ELEMENTS_PER_PROGRAM = 2048
@@ -30,6 +31,7 @@ def gate_backward(
     out_grad: tl.tensor,
     x_grad: tl.tensor,
     logits_grad: tl.tensor,
+    logits_grad_stride: tl.tensor,
     rows: tl.tensor,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -40,7 +42,7 @@ def gate_backward(
     gate = tl.sigmoid(tl.load(logits + offsets, inside, other=0.0).to(tl.float32))
     grad = gate * tl.load(out_grad + offsets, inside, other=0.0)
     tl.store(x_grad + offsets, grad, inside)
-    tl.store(logits_grad + offsets, grad * (1.0 - gate) * value, inside)
+    tl.store(logits_grad + offsets // WIDTH * logits_grad_stride + offsets % WIDTH, grad * (1.0 - gate) * value, inside)
 
 
 def sigmoid_gate(x: Tensor, logits: Tensor) -> Tensor:
@@ -58,17 +60,18 @@ class _SigmoidGate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, logits: Tensor) -> Tensor:
         ctx.save_for_backward(x, logits)
+        ctx.new_logits_grad = gradient_place(logits)
         return _gated(x, logits)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, out_grad: Tensor) -> tuple[Tensor, Tensor]:
         x, logits = ctx.saved_tensors
-        x_grad, logits_grad = torch.empty_like(x), torch.empty_like(logits)
-        _launch(gate_backward, x, logits, out_grad.contiguous(), x_grad, logits_grad)
+        x_grad, logits_grad = torch.empty_like(x), ctx.new_logits_grad()
+        _launch(gate_backward, x, logits, out_grad.contiguous(), x_grad, logits_grad, logits_grad.stride(0))
         return x_grad, logits_grad
 
 
-def _launch(kernel: triton.JITFunction, x: Tensor, *others: Tensor) -> None:
+def _launch(kernel: triton.JITFunction, x: Tensor, *others: Tensor | int) -> None:
     grid = (-(-x.numel() // ELEMENTS_PER_PROGRAM),)
-    kernel[grid](x, *others, x.numel() // x.shape[-1], x.shape[-1], ELEMENTS_PER_PROGRAM)
+    kernel[grid](x, *others, len(x), x.shape[1:].numel(), ELEMENTS_PER_PROGRAM)

@@ -38,8 +38,8 @@ class Gated(NamedTuple):
 
 def _prepare_tiling(q: Tensor, with_mixers: bool) -> dict[str, int]:
     _, heads, width = q.shape
-    stages = 2 if with_mixers and q.element_size() == 2 and card(q.device).capability == 90 else 1
-    return {"heads": heads, "WIDTH": width, "BLOCK": min(width, 64), "STAGES": stages, "num_warps": 4}
+    block, stages = (64, 1) if card(q.device).capability != 90 else (64, 2) if with_mixers else (32, 3)
+    return {"heads": heads, "WIDTH": width, "BLOCK": min(width, block), "STAGES": stages, "num_warps": 4}
 
 
 def _scan_tiling(q: Tensor, summarise: bool = False) -> dict[str, int]:
@@ -53,7 +53,9 @@ def _gradients_tiling(q: Tensor) -> dict[str, int]:
     _, heads, width = q.shape
     # Narrower heads do better to leave room for a second program.
     resident = width == 128 and card(q.device).shared_memory > 160 * 1024
-    tiles = {"WIDTH": width, "BLOCK": 32, "STAGES": 3, "RESIDENT": resident}
+    # Chunks by which to prefetch: about half a wave of programs. The interpreter has no assembly to do it with.
+    ahead = -(-card(q.device).multiprocessors // (2 * heads)) if resident and q.dtype == torch.bfloat16 else 0
+    tiles = {"WIDTH": width, "BLOCK": 32, "STAGES": 3, "RESIDENT": resident, "AHEAD": ahead}
     # Without `maxnreg`, ptxas gives up on sm_80 and settles for 32 registers.
     return {"heads": heads, **tiles, "num_warps": 8 if width == 128 else 4, "maxnreg": 255}
 
@@ -160,7 +162,7 @@ class _Kda(torch.autograd.Function):
         gradients_kernel[(chunks * heads,)](
             *(*inputs, plan.chunks, plan.positions, _fine_stretches(v)),
             *(carried, scales, states, d_states, updates, d_out, d_v),
-            *(*d_inputs, d_parameters, *inputs.strides(), ctx.lower_bound),
+            *(*d_inputs, d_parameters, *inputs.strides(), ctx.lower_bound, len(v)),
             **_gradients_tiling(v),
         )
         d_A_log, d_dt_bias = sum_parts(d_parameters).unbind(1)

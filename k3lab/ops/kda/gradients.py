@@ -60,7 +60,15 @@ def _across(gradient: tl.tensor, x: tl.tensor, inverse_square_norm: tl.tensor) -
     return fma(along * -inverse_square_norm[None, :], x, gradient)
 
 
-@triton.jit(do_not_specialize=["heads"])
+@triton.jit
+def _prefetch(first: tl.tensor, stride: int, WIDTH: tl.constexpr, rows: tl.tensor = CHUNK) -> None:
+    """Asks for a chunk's rows to be brought into the L2 cache, in 256 pieces."""
+    piece = tl.arange(0, 4 * CHUNK)
+    pointers = first + tl.minimum(piece // 4, rows - 1) * stride + piece % 4 * (WIDTH // 4)
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [pointers], tl.int32, False, 1)
+
+
+@triton.jit(do_not_specialize=["tokens", "heads"])
 def gradients_kernel(
     q: tl.tensor,
     k: tl.tensor,
@@ -87,11 +95,13 @@ def gradients_kernel(
     k_stride: int,
     decay_stride: int,
     lower_bound: float,
+    tokens: int,
     heads: int,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     STAGES: tl.constexpr,
     RESIDENT: tl.constexpr,
+    AHEAD: tl.constexpr,
 ) -> None:
     """`d_parameters` [chunks, heads, 2, width] takes each channel's share of the gradients of A_log and dt_bias."""
     dtype: tl.constexpr = q.dtype.element_ty
@@ -109,6 +119,9 @@ def gradients_kernel(
     bias = tl.load(dt_bias + head * WIDTH + channel).to(tl.float32)[:, None]
     rate = tl.exp(tl.load(A_log + head).to(tl.float32))
     logits = _load_columns(decay_logits, decay_stride, length, WIDTH)
+    if AHEAD:
+        _prefetch(q, q_stride, WIDTH, tl.maximum(length, 1))
+        _prefetch(k, k_stride, WIDTH, tl.maximum(length, 1))
 
     d_q = tl.zeros([WIDTH, CHUNK], tl.float32)
     d_k = tl.zeros([WIDTH, CHUNK], tl.float32)
@@ -156,6 +169,16 @@ def gradients_kernel(
     d_kk = (d_kk * only(j < i, k_columns) * -k_scale[:, None]).to(dtype)
     d_qk_levels = [mul(at_level(level), d_qk) for level in (0, 1, 2)]
     d_kk_levels = [mul(at_level(level), d_kk) for level in (0, 1, 2)]
+
+    # With one program on a multiprocessor nothing hides its first loads, so an earlier one fetches them meanwhile.
+    if AHEAD and (start + (AHEAD + 1) * CHUNK <= tokens) & (tl.program_id(0) + AHEAD * heads < tl.num_programs(0)):
+        later, later_row = program + AHEAD * heads, first_row + heads * (AHEAD * CHUNK * WIDTH)
+        _prefetch(states + later * (WIDTH * WIDTH), WIDTH * WIDTH // CHUNK, WIDTH * WIDTH // CHUNK)
+        _prefetch(d_states + later * (WIDTH * WIDTH), WIDTH * WIDTH // CHUNK, WIDTH * WIDTH // CHUNK)
+        _prefetch(updates + later * (WIDTH * CHUNK), WIDTH, WIDTH)
+        _prefetch(d_out + later_row, heads * WIDTH, WIDTH)
+        _prefetch(d_v + later_row, heads * WIDTH, WIDTH)
+        _prefetch(decay_logits + decay_stride * (AHEAD * CHUNK), decay_stride, WIDTH)
 
     stretch, d_stretch = resident[TO_END] if RESIDENT else _load_stretches(stretches, TO_END, dtype)
     writing = tl.load(scales + K_WRITING * CHUNK + token)[None, :]

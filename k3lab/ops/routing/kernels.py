@@ -16,7 +16,7 @@ from k3lab.ops import recompute
 from k3lab.ops.joint_gradient import gradient_place
 from k3lab.ops.projections import matmul_into
 
-SCORES_PER_PROGRAM = 512
+SCORES_PER_PROGRAM = 1024
 LOWEST = tl.constexpr(-(2**31))
 HIGHEST = tl.constexpr(2**31 - 1)
 
@@ -86,7 +86,7 @@ def _launch(kernel: triton.JITFunction, tensors: tuple[Tensor, ...], num_tokens:
     _, num_experts, top_k, _ = settings
     block_e, block_k = 1 << (num_experts - 1).bit_length(), 1 << (top_k - 1).bit_length()
     block_t = max(4, SCORES_PER_PROGRAM // block_e)
-    kernel[(-(-num_tokens // block_t),)](*tensors, num_tokens, *settings, block_t, block_e, block_k)
+    kernel[(-(-num_tokens // block_t),)](*tensors, num_tokens, *settings, block_t, block_e, block_k, num_warps=8)
 
 
 class Route(torch.autograd.Function):

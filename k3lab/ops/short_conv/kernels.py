@@ -23,7 +23,7 @@ from k3lab.ops.strides import with_dense_rows
 from k3lab.ops.sum_parts import sum_parts
 
 FORWARD = {"STRIPS": 4, "STEPS": 16, "BLOCK": 128, "GROUP": 8, "num_warps": 4}
-BACKWARD = {"STRIPS": 4, "STEPS": 32, "BLOCK": 64, "GROUP": 8, "num_warps": 4}
+BACKWARD = {"STRIPS": 4, "STEPS": 32, "BLOCK": 64, "GROUP": 16, "num_warps": 4}
 LAGS = tl.constexpr(MAX_TAPS - 1)
 
 
