@@ -1,4 +1,4 @@
-"""`k3lab eval`: score a model on shards, or with lm-evaluation-harness."""
+"""`k3lab eval`: score a model on shards or tasks, or with lm-evaluation-harness."""
 
 import argparse
 import json
@@ -11,10 +11,10 @@ from k3lab.cli.model_arguments import add_model_argument
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_argument(parser)
-    keys = "such as data.val=SHARDS, captions.limit=100 or harness.tasks=piqa; by default, the run's validation data"
+    keys = "such as data.val=SHARDS, captions.limit=100 or harness.tasks=piqa; by default, the run's own validation"
     parser.add_argument("overrides", nargs="*", metavar="key=value", help=keys)
     parser.add_argument("--json", action="store_true", help="print the metrics as JSON, under summary.json's names")
-    parser.add_argument("--trust-code", action="store_true", help="import the layer classes that the model names")
+    parser.add_argument("--trust-code", action="store_true", help="run the layers and tasks that the model names")
 
 
 def run(args: argparse.Namespace) -> None:

@@ -1,4 +1,4 @@
-"""Score a model on what the settings name: loss and captions on shards, and harness tasks."""
+"""Score a model on what the settings name: loss and captions on shards, accuracy on tasks, and harness tasks."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -6,18 +6,24 @@ from contextlib import closing
 from importlib.util import find_spec
 from itertools import islice
 from os import PathLike
+from pathlib import Path
 
 import torch
 
+from k3lab.config.parse import parse
+from k3lab.config.schema import Recipe, RunConfig
 from k3lab.datamodules import PackedDataModule
 from k3lab.errors import UserError
 from k3lab.evaluation.captions import score_captions
-from k3lab.evaluation.settings import Trainer, read_settings
+from k3lab.evaluation.settings import Settings, Trainer, read_settings
+from k3lab.evaluation.tasks import score_problems
 from k3lab.inference import Engine
 from k3lab.inference.modes import evaluating
 from k3lab.modules.objective import losses_by_token
 from k3lab.modules.validation import ValidationTotals
-from k3lab.pretrained import read_pretrained, require_tokenizer
+from k3lab.pretrained import Pretrained, read_pretrained, require_tokenizer
+from k3lab.rl.config import RLConfig
+from k3lab.runs.post_training import with_traces
 
 log = logging.getLogger(__name__)
 
@@ -33,17 +39,20 @@ def evaluate(
 ) -> dict[str, float]:
     """What `k3lab eval` reports, given `key=value` overrides. `progress` hears how far the work has come."""
     pretrained = read_pretrained(path, trust_code)
-    settings = read_settings(overrides, pretrained)
+    settings = read_settings(overrides, pretrained, trust_code)
     has_shards = bool(settings.data.config().sources("val"))
-    if not has_shards and not settings.harness.tasks:
-        raise UserError(f"there is nothing to score {path} on: add data.val=SHARDS or harness.tasks=TASKS")
+    if not (has_shards or settings.tasks or settings.harness.tasks):
+        raise UserError(
+            f"there is nothing to score {path} on: add data.val=SHARDS, tasks.NAME=CLASS or harness.tasks=TASKS"
+        )
     if settings.harness.tasks and find_spec("lm_eval") is None:
         raise UserError("harness.tasks needs lm-evaluation-harness: pip install 'k3lab[eval]'")
     tokenizer = require_tokenizer(pretrained, path)
     device, dtype = _placement(settings.trainer)
 
+    recipe = _as_recipe(Path(path).expanduser(), settings, pretrained)
     data = PackedDataModule(
-        settings.data.config(),
+        with_traces(recipe),
         vocab_size=pretrained.config.vocab_size,
         tokenizer=tokenizer,
         image_processor=pretrained.image_processor,
@@ -59,7 +68,21 @@ def evaluate(
     if has_shards:
         metrics |= _score_losses(engine, data, settings.trainer.limit_val_batches, progress)
         metrics |= score_captions(engine, data.config.sources("val"), settings.captions, progress)
+    if settings.tasks:
+        metrics |= score_problems(engine, recipe, progress)
     return metrics
+
+
+def _as_recipe(path: Path, settings: Settings, pretrained: Pretrained) -> Recipe:
+    """What `fit` would draw the traces, the problems and the budget rule from."""
+    return Recipe(
+        run=RunConfig(dir=path.parent.parent if path.is_file() else path),
+        model=pretrained.config,
+        data=settings.data.config(),
+        tasks=settings.tasks,
+        rollouts=settings.rollouts,
+        rl=parse(RLConfig | None, (pretrained.recipe or {}).get("rl"), "rl"),
+    )
 
 
 def _placement(trainer: Trainer) -> tuple[torch.device, torch.dtype]:

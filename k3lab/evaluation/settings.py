@@ -1,20 +1,26 @@
 """The keys of `eval`. Those that a recipe has too mean the same here, and default to the run's own values."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
 
-from k3lab.config.keys import UnknownKeyError, keys_of
+from k3lab.config.keys import UnknownKeyError, flatten, keys_of
 from k3lab.config.merge import Layer, apply
 from k3lab.config.parse import parse
 from k3lab.config.recipe import read_override
 from k3lab.config.schema import traces_count
+from k3lab.config.text import is_null
 from k3lab.datamodules import DataConfig, Source
 from k3lab.errors import UserError
+from k3lab.model import Plugin
 from k3lab.pretrained import Pretrained
+from k3lab.rl.config import RolloutConfig
 
 Precision = Literal["bf16-mixed", "32-true", "64-true"]
+
+_OWN_TASKS = ("k3lab.rl.tasks.", "k3lab.agents.")
 
 
 @dataclass(frozen=True)
@@ -29,9 +35,11 @@ class Data:
     def __post_init__(self) -> None:
         if isinstance(self.val, dict) and "shards" in self.val:
             raise UserError("data.val.shards: a source needs a name, as in data.val.photos.shards")
-        for source in self.config().sources("val").values():
-            if traces := next(filter(traces_count, source.patterns), None):
-                raise UserError(f"val is {traces}, which only `fit` draws from a run's tasks: add data.val=SHARDS")
+        self.config()
+
+    @property
+    def has_traces(self) -> bool:
+        return any(traces_count(name) for source in self.config().sources("val").values() for name in source.patterns)
 
     def config(self) -> DataConfig:
         return DataConfig(train="unread", **vars(self))
@@ -76,19 +84,38 @@ class Settings:
     trainer: Trainer = field(default_factory=Trainer)
     captions: Captions = field(default_factory=Captions)
     harness: Harness = field(default_factory=Harness)
+    tasks: dict[str, Plugin] = field(default_factory=dict)
+    rollouts: RolloutConfig = field(default_factory=RolloutConfig)
+
+    def __post_init__(self) -> None:
+        if not self.tasks and self.data.has_traces:
+            raise UserError("data.val has traces, which need tasks: add tasks.NAME=CLASS, or data.val=SHARDS")
+        if self.tasks and (unknown := [name for name in self.rollouts.tasks or () if name not in self.tasks]):
+            raise UserError(f"rollouts.tasks: there is no task {unknown[0]}. The tasks are {', '.join(self.tasks)}")
 
 
-def read_settings(overrides: Sequence[str], pretrained: Pretrained | None = None) -> Settings:
-    """`overrides` on top of how `pretrained` was validated. Harness tasks replace its shards, unless asked for too."""
+def read_settings(overrides: Sequence[str], pretrained: Pretrained | None = None, trust_code: bool = False) -> Settings:
+    """`overrides` on top of how `pretrained` was validated.
+
+    Harness tasks replace its shards, and either replace its tasks, unless those are asked for too.
+    """
     given = Layer("", [read_override(override) for override in overrides])
     tree = _inherited(pretrained) if pretrained else {}
     names_shards = any(".".join(path).startswith("data.val") for path, _ in given.settings)
     if names_shards and "trainer" in tree:
         tree["trainer"].pop("limit_val_batches", None)  # It was chosen for the run's own shards.
+    own_tasks = copy.deepcopy(tree.get("tasks", {}))
     apply(tree, given)
-    if tree.get("harness") and not names_shards and parse(Harness, tree["harness"], "harness").tasks:
-        apply(tree, Layer("", [(("data", "val"), None)]))
     try:
+        names_harness = bool(tree.get("harness") and parse(Harness, tree["harness"], "harness").tasks)
+        if names_harness and not names_shards:
+            apply(tree, Layer("", [(("data", "val"), None)]))
+        data = parse(Data, tree.get("data", {}), "data")
+        names_tasks = data.has_traces or any(path[0] in ("tasks", "rollouts") for path, _ in given.settings)
+        if is_null(tree.get("tasks")) or (not names_tasks and (names_harness or (names_shards and data.val))):
+            tree["tasks"] = {}
+        if not trust_code and isinstance(tree["tasks"], dict):
+            _require_harmless({name: task for name, task in own_tasks.items() if not is_null(tree["tasks"].get(name))})
         return parse(Settings, tree)
     except UnknownKeyError as error:
         known = [key for key, _ in keys_of(Settings) if "." in key]
@@ -106,7 +133,24 @@ def _inherited(pretrained: Pretrained) -> dict[str, Any]:
     return {
         "data": {name: data[name] for name in names},
         "trainer": {"precision": precision, "limit_val_batches": limit if isinstance(limit, int) and limit else None},
+        **{section: copy.deepcopy(pretrained.recipe.get(section, {})) for section in ("tasks", "rollouts")},
     }
+
+
+def _require_harmless(tasks: dict[str, Any]) -> None:
+    """A checkpoint may be a stranger's, and text in a task's settings can name a file, a function or a server."""
+    for name, task in tasks.items():
+        values = flatten(task.get("init_args", {})).values()
+        only_numbers = all(isinstance(item, int | float | None) for value in values for item in _items(value))
+        if not (task["class_path"].startswith(_OWN_TASKS) and only_numbers):
+            raise UserError(
+                f"the model's task {name} would run {task['class_path']} with settings from its checkpoint. If you "
+                "trust them, pass --trust-code, or trust_code=True in Python; data.val=SHARDS leaves the tasks out"
+            )
+
+
+def _items(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
 
 
 def _require_at_least(section: object, **minimums: int) -> None:

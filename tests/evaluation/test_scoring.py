@@ -114,7 +114,7 @@ def test_a_missing_extra_gives_its_install_command(run, monkeypatch, caplog, cap
     ("override", "message"),
     [
         ("data.val=nowhere.tar", "nowhere.tar does not exist"),
-        ("data.val=traces:100", "only `fit` draws from a run's tasks"),
+        ("data.val=traces:100", "traces, which need tasks"),
         ("data.val=null", "nothing to score"),
         ("data.train=x", "data takes val, seq_len"),
         ("seq_len=64", "Did you mean data.seq_len?"),

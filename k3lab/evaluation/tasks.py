@@ -1,0 +1,30 @@
+"""Accuracy and length on held-out problems, as `fit` validates a run that has `tasks`."""
+
+import logging
+from collections.abc import Callable
+from contextlib import closing
+
+from k3lab.config.schema import Recipe
+from k3lab.inference import Engine
+from k3lab.rl.budgets import Budgets
+from k3lab.rl.evaluation import answer_of, held_out_groups, validation_metrics
+from k3lab.rl.sampler import Sampler
+from k3lab.runs.post_training import build_problems
+
+log = logging.getLogger(__name__)
+
+
+def score_problems(engine: Engine, recipe: Recipe, progress: Callable[[str], None]) -> dict[str, float]:
+    problems, budgets = build_problems(recipe), Budgets()
+    groups = list(held_out_groups(problems))
+    if recipe.rl and recipe.rl.tau is not None:
+        budgets = Budgets.load(recipe.run.dir)
+        if unknown := sum(problem.id not in budgets.by_task.get(name, {}) for name, problem in problems.of("test")):
+            log.warning("%s has no budget for %d of the problems, so those cannot overrun.", recipe.run.dir, unknown)
+    parts = engine.model, engine.tokenizer, engine.image_processor
+    answers = []
+    with closing(Sampler(*parts, recipe.rollouts, recipe.data.seq_len, engine.dtype)) as sampler:
+        for group in sampler.play(groups):
+            answers.append(answer_of(group, budgets, recipe.rl))
+            progress(f"tasks: {len(answers):,} of {len(groups):,} answers")
+    return validation_metrics(sorted(answers))
