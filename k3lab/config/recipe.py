@@ -23,6 +23,7 @@ from k3lab.config.trainer import parse_trainer, trainer_keys
 from k3lab.errors import UserError
 from k3lab.model import ModelConfig
 from k3lab.optim import OptimConfig
+from k3lab.parallel.config import ParallelConfig
 
 _HINTS = dict(keys_of(Recipe))
 _BASE = Layer("defaults", [(("loggers", "tensorboard", "class_path"), "lightning.pytorch.loggers.TensorBoardLogger")])
@@ -50,6 +51,10 @@ class Draft:
     def run(self) -> RunConfig:
         with self._locating():
             return parse(RunConfig, self._tree(only="run")["run"], "run")
+
+    def parallel(self) -> ParallelConfig:
+        with self._locating():
+            return parse(ParallelConfig, self._tree(only="parallel").get("parallel", {}), "parallel")
 
     def trainer(self) -> dict[str, Any]:
         with self._locating():
@@ -145,7 +150,8 @@ def _quote_gaps(tree: Any) -> Any:
 def _defaults() -> dict[str, Any]:
     run = {field.name: field.default for field in dataclasses.fields(RunConfig) if field.name != "dir"}
     data = {field.name: field.default for field in dataclasses.fields(_HINTS["data"]) if field.name != "train"}
-    return to_plain({"run": run, "model": ModelConfig(), "data": data, "optim": OptimConfig()})
+    sections = {"model": ModelConfig(), "optim": OptimConfig(), "parallel": ParallelConfig()}
+    return to_plain({"run": run, "data": data, **sections})
 
 
 def read_override(override: str) -> tuple[tuple[str, ...], Any]:

@@ -14,6 +14,7 @@ from k3lab.model import ModelConfig
 from k3lab.model.plugins import Plugin
 from k3lab.ops.dispatch import Kernels
 from k3lab.optim import OptimConfig
+from k3lab.parallel.config import ParallelConfig
 from k3lab.rl.config import BudgetConfig, RLConfig, RolloutConfig
 
 ROLLOUTS = "rollouts"  # What `data.train` is in a recipe with an `rl` section.
@@ -50,6 +51,7 @@ class Recipe:
     model: ModelConfig
     data: DataConfig
     optim: OptimConfig = field(default_factory=OptimConfig)
+    parallel: ParallelConfig = field(default_factory=ParallelConfig)
     tasks: dict[str, Plugin] = field(default_factory=dict)
     rollouts: RolloutConfig = field(default_factory=RolloutConfig)
     budgets: BudgetConfig = field(default_factory=BudgetConfig)

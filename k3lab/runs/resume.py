@@ -21,7 +21,7 @@ from k3lab.runs.summary import read_summary
 
 # Where a run runs and how it is watched and saved; not what it learns.
 MAY_CHANGE = (
-    *("description", "callbacks", "loggers", "data.num_workers", "data.max_bad_share"),
+    *("description", "callbacks", "loggers", "parallel", "data.num_workers", "data.max_bad_share"),
     *("run.dir", "run.checkpoint_every", "run.checkpoint_minutes", "run.keep_checkpoints"),
     *("run.activation_checkpointing", "run.cuda_graphs", "run.threads"),
     *("rollouts.max_sequences", "rollouts.cache_tokens", "rollouts.timeout"),

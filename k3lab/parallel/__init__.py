@@ -1,0 +1,1 @@
+"""Sharding, expert and context parallelism and memory policies, applied to a model from outside."""

@@ -1,0 +1,69 @@
+"""A `parallel` section laid out over a number of ranks: plain arithmetic, which needs no process group."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from k3lab.errors import UserError
+from k3lab.model import ModelConfig
+from k3lab.parallel.config import ParallelConfig
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Sizes of groups of consecutive ranks. The groups overlap: each kind covers all the ranks."""
+
+    ranks: int = 1
+    shard: int = 1
+    expert: int = 1
+    context: int = 1
+    vision: int = 1
+
+    @classmethod
+    def of(cls, config: ParallelConfig, devices: int, nodes: int = 1) -> Self:
+        """For `devices` ranks on each of `nodes` nodes."""
+        ranks = devices * nodes
+        shard = config.shard if isinstance(config.shard, int) else {"node": devices, "all": ranks}[config.shard]
+        return cls(ranks, shard, config.expert, config.context, config.vision or config.context)
+
+    def __post_init__(self) -> None:
+        for key in ("shard", "expert", "context", "vision"):
+            if self.ranks % (size := getattr(self, key)):
+                raise UserError(
+                    f"parallel.{key}={size} needs a multiple of {size} ranks, and trainer.devices × trainer.num_nodes "
+                    f"is {self.ranks}"
+                )
+        if max(self.shard, self.expert) % min(self.shard, self.expert):
+            raise UserError(
+                f"parallel.shard={self.shard} and parallel.expert={self.expert} do not nest: one must divide the other"
+            )
+        if self.vision % self.context:
+            raise UserError(
+                f"parallel.vision={self.vision} must be a multiple of parallel.context={self.context}, whose ranks "
+                "all hold the same pictures"
+            )
+
+    @property
+    def data(self) -> int:
+        """How many different batches the ranks read at once."""
+        return self.ranks // self.context
+
+    @property
+    def expert_shard(self) -> int:
+        """Among how many ranks the experts of one place in an expert group are sharded further."""
+        return max(1, self.shard // self.expert)
+
+    def check_fits(self, model: ModelConfig, tokens: int) -> None:
+        """Refuse a model, or micro-batches of `tokens`, that cannot be divided this way."""
+        if self.expert > 1 and "moe" not in model.feed_forwards:
+            raise UserError(f"parallel.expert={self.expert}, but the model has no routed experts")
+        if self.expert > 1 and model.num_experts % self.expert:
+            raise UserError(f"parallel.expert={self.expert} must divide model.num_experts={model.num_experts}")
+        if tokens % self.context:
+            raise UserError(
+                f"parallel.context={self.context} must divide the {tokens:,} tokens of a micro-batch "
+                "(data.batch_size × data.seq_len)"
+            )
+
+    def __str__(self) -> str:
+        sizes = {"data": self.data, "context": self.context, "shard": self.shard, "expert": self.expert}
+        return ", ".join(f"{key} {size}" for key, size in sizes.items())
