@@ -28,7 +28,7 @@ class GeneratedTask(Task):
         """The replies of a scripted solver."""
 
     def question(self, data: Mapping[str, Any]) -> Any:
-        """The part of a problem that decides its split."""
+        """The part of a problem that decides its split. Two problems that share it count as one."""
         return data
 
     def problems(self, split: Split, count: int) -> list[Problem]:
@@ -37,8 +37,9 @@ class GeneratedTask(Task):
         for problem in self._draws(split, Random(f"{self.name} problems")):
             if len(found) >= count or repeats == _PATIENCE:
                 break
-            repeats = repeats + 1 if problem.id in found else 0
-            found.setdefault(problem.id, problem)
+            question = digest(self.question(problem.data))
+            repeats = repeats + 1 if question in found else 0
+            found.setdefault(question, problem)
         return list(found.values())
 
     def demonstrations(self, count: int, split: Split = "train") -> Iterator[Sample]:

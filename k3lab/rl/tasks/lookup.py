@@ -11,21 +11,11 @@ from k3lab.rl.tasks.base import Context, Environment, Problem, Step, text_of
 from k3lab.rl.tasks.generated import GeneratedTask, Style, check_range, trace
 
 PRICES = (1, 2, 3, 4)
+# As many as it takes for 5,000 held-out lists of at most four.
 ITEMS = (
-    "apple",
-    "bread",
-    "cheese",
-    "egg",
-    "fig",
-    "grape",
-    "honey",
-    "jam",
-    "leek",
-    "milk",
-    "nut",
-    "oil",
-    "pear",
-    "rice",
+    *("apple", "bean", "bread", "cake", "cheese", "corn", "cream", "date", "egg", "fig", "fish", "flour", "grape"),
+    *("ham", "honey", "jam", "kale", "leek", "lemon", "lime", "milk", "mint", "nut", "oats", "oil", "onion", "pear"),
+    *("plum", "rice", "salt", "soup", "tea"),
 )
 USUAL_PRICES = {f"[{item}]": PRICES[index % len(PRICES)] for index, item in enumerate(ITEMS)}
 TOOL = {

@@ -44,11 +44,16 @@ def calculate(question):
     return value
 
 
+def gist(items=(), values=(), operations=(), program=(), **_):
+    """Another order of a list, other prices or another picture do not make a question new."""
+    return frozenset(items), *values[:1], *operations, *program
+
+
 @every_task
 def test_problems_are_stable_distinct_and_varied(task):
-    problems = task.problems("test", 100)
+    problems = task.problems("test", 2000)
     assert problems[:30] == type(task)().problems("test", 30)
-    assert len({problem.id for problem in problems}) == 100
+    assert len({gist(**problem.data) for problem in problems}) == len({problem.id for problem in problems}) == 2000
     assert len({problem.difficulty for problem in problems}) >= 3
 
 
