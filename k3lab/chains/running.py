@@ -24,6 +24,7 @@ from k3lab.runs.resume import is_finished, read_history
 from k3lab.runs.summary import read_summary
 from k3lab.sweeps.devices import Pool
 from k3lab.sweeps.launching import explain_exit, log_tail, noting_signals
+from k3lab.sweeps.memory import Needs
 from k3lab.sweeps.processes import start_trial
 
 _POLL_SECONDS = 0.2
@@ -139,8 +140,8 @@ class _Launcher:
         return bool(self.running)
 
     def _start(self, name: str, at_once: int) -> None:
-        memory = sum(estimate_costs(self.recipes[name]).memory_bytes.values())
-        if (devices := self.pool.take(name, memory, self._devices(name))) is None:
+        needs = Needs.of(self.recipes[name], estimate_costs(self.recipes[name]))
+        if (devices := self.pool.take(name, needs, self._devices(name))) is None:
             return
         threads = os.environ.get("OMP_NUM_THREADS", "")
         share = max(1, self.pool.cores // at_once // self._devices(name))

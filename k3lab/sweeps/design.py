@@ -11,6 +11,7 @@ from k3lab.model import Plugin
 from k3lab.runs.costs import Costs, estimate_costs
 from k3lab.runs.inheritance import resolve
 from k3lab.sweeps.folder import SweepFolder, Trial
+from k3lab.sweeps.memory import Needs
 from k3lab.sweeps.settings import TUNING_SEED, Hold, Settings, Sweep, folder_name
 
 _CALLBACKS = {
@@ -26,7 +27,7 @@ class Job:
 
     trial: Trial
     recipe: Recipe
-    memory_bytes: int  # On each of its devices.
+    needs: Needs
 
     @property
     def devices(self) -> int:
@@ -79,7 +80,7 @@ class Design:
             flops=tokens * costs.flops_per_token,
         )
         watched = replace(recipe, callbacks=_CALLBACKS | recipe.callbacks)
-        return Job(trial, watched, sum(costs.memory_bytes.values()))
+        return Job(trial, watched, Needs.of(recipe, costs))
 
     def _recipe(self, arm: str, size: str, own: Settings) -> Recipe:
         recipe = resolve(self.sweep.draft(arm, size, own), needs_data=self._needs_data)

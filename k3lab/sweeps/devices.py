@@ -1,15 +1,15 @@
 """Which trials may run at once, and on which devices."""
 
+import math
 import os
 from dataclasses import dataclass, field
 
 import torch
 
+from k3lab.sweeps.memory import Needs, host_memory
+
 MOST_PER_GPU = 8  # Processes take turns on a card, so more of them only help while it waits for their hosts.
 USABLE_MEMORY = 0.9
-# The estimate of a trial's memory is rough, and leaves out its libraries and the allocator's slack.
-MEMORY_MARGIN = 1.5
-PROCESS_BYTES = 1 << 30
 
 
 @dataclass
@@ -21,7 +21,8 @@ class Device:
 
 @dataclass
 class Pool:
-    devices: list[Device]
+    gpus: list[Device]
+    host: Device
     cores: int
     per_device: int | None = None  # The user's word, which replaces the limits of memory and cores.
 
@@ -32,12 +33,15 @@ class Pool:
         listed = os.environ.get("CUDA_VISIBLE_DEVICES")
         names = [name.strip() for name in listed.split(",")] if listed else [str(index) for index in range(count)]
         gpus = [Device(names[index], torch.cuda.get_device_properties(index).total_memory) for index in range(count)]
-        host = Device(None, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-        return Pool(gpus or [host], cores, per_device)
+        return Pool(gpus, Device(None, host_memory()), cores, per_device)
+
+    @property
+    def devices(self) -> list[Device]:
+        return self.gpus or [self.host]
 
     @property
     def has_gpus(self) -> bool:
-        return self.devices[0].name is not None
+        return bool(self.gpus)
 
     @property
     def most_at_once(self) -> int:
@@ -47,31 +51,29 @@ class Pool:
             max(len(self.devices), min(self.cores, MOST_PER_GPU * len(self.devices))) if self.has_gpus else self.cores
         )
 
-    def take(self, trial: str, memory_bytes: float, count: int = 1) -> list[Device] | None:
-        """The emptiest devices with room, or None if the trial must wait. An idle device takes anything."""
-        needed = MEMORY_MARGIN * memory_bytes + PROCESS_BYTES
-        if len({name for device in self.devices for name in device.tenants}) >= self.most_at_once:
+    def take(self, trial: str, needs: Needs, ranks: int = 1) -> list[Device] | None:
+        """The emptiest devices with room, or None if the trial must wait. What is idle takes anything."""
+        on_host = ranks * needs.on_host(self.has_gpus)
+        if len(self.host.tenants) >= self.most_at_once or not self._has_room(self.host, on_host):
             return None
-        if not self.has_gpus:  # its ranks all run on the host
-            needed, count = needed * count, 1
-        elif count > 1:  # ranks that take turns with other processes would keep each other waiting
-            needed = float("inf")
-        free = sorted((device for device in self.devices if self._fits(device, needed)), key=lambda d: len(d.tenants))
-        if len(free) < count:
+        # Ranks that take turns with other processes would keep each other waiting.
+        on_gpu = needs.on_device if ranks == 1 else math.inf
+        places = self.per_device or MOST_PER_GPU
+        free = [gpu for gpu in self.gpus if len(gpu.tenants) < places and self._has_room(gpu, on_gpu)]
+        if self.has_gpus and len(free) < ranks:
             return None
-        for device in free[:count]:
-            device.tenants[trial] = needed
-        return free[:count]
+        taken = sorted(free, key=lambda gpu: len(gpu.tenants))[:ranks]
+        self.host.tenants[trial] = on_host
+        for gpu in taken:
+            gpu.tenants[trial] = on_gpu
+        return taken or [self.host]
 
     def release(self, trial: str) -> None:
-        for device in self.devices:
+        for device in (self.host, *self.gpus):
             device.tenants.pop(trial, None)
 
-    def _fits(self, device: Device, needed: float) -> bool:
+    def _has_room(self, device: Device, needed: float) -> bool:
         if not device.tenants:
             return True
         total = needed + sum(device.tenants.values())
-        if self.per_device:
-            return len(device.tenants) < self.per_device and total < float("inf")
-        has_place = not self.has_gpus or len(device.tenants) < MOST_PER_GPU
-        return has_place and total <= USABLE_MEMORY * device.memory_bytes
+        return total < math.inf if self.per_device else total <= USABLE_MEMORY * device.memory_bytes

@@ -6,17 +6,18 @@ import re
 import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from k3lab.errors import UserError
 from k3lab.runs.console import warn
 from k3lab.sweeps.design import Job
 from k3lab.sweeps.devices import Device, Pool
 from k3lab.sweeps.folder import SweepFolder
+from k3lab.sweeps.memory import Needs
 from k3lab.sweeps.outcomes import Launch
 from k3lab.sweeps.processes import start_trial
 
@@ -24,8 +25,9 @@ Ended = Callable[[Job], None]
 
 _LOG_TAIL_BYTES = 4096
 _POLL_SECONDS = 0.2
-# In the words of CUDA, of cuBLAS and its kin, and of the host's allocators.
-_OUT_OF_MEMORY = re.compile(r"out of memory|_STATUS_ALLOC_FAILED|can(no|')t allocate memory|MemoryError", re.IGNORECASE)
+# In the words of CUDA and its libraries; then of the host's allocators, and of a loader whose worker was killed.
+_GPU_IS_FULL = re.compile(r"out of memory|_STATUS_ALLOC_FAILED|OutOfMemoryError", re.IGNORECASE)
+_HOST_IS_FULL = re.compile(r"can(no|')t allocate memory|\bMemoryError|killed by signal: Killed", re.IGNORECASE)
 
 
 @dataclass
@@ -35,6 +37,7 @@ class _Running:
     devices: list[Device]
     log_start: int
     sharing: int = 1
+    shared_the_host: bool = False
 
 
 def run_here(jobs: list[Job], folder: SweepFolder, pool: Pool, ended: Ended, signals: list[int]) -> None:
@@ -49,6 +52,7 @@ def run_here(jobs: list[Job], folder: SweepFolder, pool: Pool, ended: Ended, sig
                 running.append(started)
                 waiting.pop(0)
                 for one in running:
+                    one.shared_the_host |= len(running) > 1
                     one.sharing = max(one.sharing, *(len(device.tenants) for device in one.devices))
                     Launch(one.sharing).write(folder.launch(one.job.trial.name))
             wait([one.process.sentinel for one in running], _POLL_SECONDS)
@@ -61,10 +65,12 @@ def run_here(jobs: list[Job], folder: SweepFolder, pool: Pool, ended: Ended, sig
                 pool.release(name := one.job.trial.name)
                 status = 0 if signals else one.process.exitcode
                 output = log_tail(folder.log(name), one.log_start)
-                if status and one.sharing > 1 and ran_out_of_memory(output):
-                    warn(f"{name} ran out of memory beside other trials, and will run again with its device to itself")
+                full = ran_out_of_memory(status, output) if status else None
+                if full and (one.shared_the_host if full == "host" else one.sharing > 1):
+                    warn(f"{name} ran out of memory beside other trials, and will run again with its {full} to itself")
                     alone.add(name)
-                    waiting.append(one.job)
+                    needs = Needs(math.inf, math.inf if full == "host" else one.job.needs.beside)
+                    waiting.append(replace(one.job, needs=needs))
                     continue
                 Launch(one.sharing, explain_exit(status, output)).write(folder.launch(name))
                 ended(one.job)
@@ -75,7 +81,7 @@ def run_here(jobs: list[Job], folder: SweepFolder, pool: Pool, ended: Ended, sig
 
 def _start(job: Job, folder: SweepFolder, pool: Pool, at_once: int, alone: set[str]) -> _Running | None:
     name = job.trial.name
-    devices = pool.take(name, math.inf if name in alone else job.memory_bytes, job.devices)
+    devices = pool.take(name, job.needs, job.devices)
     if devices is None:
         return None
     threads = os.environ.get("OMP_NUM_THREADS", "")
@@ -98,8 +104,11 @@ def log_tail(log: Path, start: int = 0) -> str:
         return file.read().decode(errors="replace")
 
 
-def ran_out_of_memory(output: str) -> bool:
-    return bool(_OUT_OF_MEMORY.search(output))
+def ran_out_of_memory(status: int, output: str) -> Literal["host", "device"] | None:
+    """The system frees memory with SIGKILL."""
+    if status == -signal.SIGKILL or _HOST_IS_FULL.search(output):
+        return "host"
+    return "device" if _GPU_IS_FULL.search(output) else None
 
 
 def explain_exit(status: int | None, output: str) -> str:

@@ -21,7 +21,7 @@ def list_trials(sweep: Sweep) -> str:
                 *(f"{count:,}" for count in (trial.parameters, trial.active_parameters, trial.steps)),
                 format_count(trial.tokens),
                 f"{trial.flops:.3e}",
-                format_bytes(job.memory_bytes),
+                format_bytes(job.needs.tensors),
             ]
         )
     header = ["arm", *(["tuning"] if sweep.config.tune else []), "seed", "parameters", "active", "steps", "tokens"]

@@ -1,23 +1,26 @@
 import math
+import signal
 from types import SimpleNamespace
 
 import pytest
 import torch
 
+from k3lab import load_recipe
 from k3lab.sweeps.devices import MOST_PER_GPU, Device, Pool
 from k3lab.sweeps.launching import ran_out_of_memory
+from k3lab.sweeps.memory import WORKER_BYTES, Needs, host_memory
 
 GB = 1e9
 
 
-def cards(count, cores=64, per_device=None):
-    return Pool([Device(str(index), 80 * GB) for index in range(count)], cores, per_device)
+def cards(count, cores=64, per_device=None, host=1000 * GB):
+    return Pool([Device(str(index), 80 * GB) for index in range(count)], Device(None, host), cores, per_device)
 
 
-def fill(pool, memory_bytes, count=1):
+def fill(pool, memory_bytes, count=1, beside=0):
     """Where trials of one size go, until one has to wait."""
     places = []
-    while devices := pool.take(f"{memory_bytes}/{count}/{len(places)}", memory_bytes, count):
+    while devices := pool.take(f"{memory_bytes}/{count}/{len(places)}", Needs(memory_bytes, beside), count):
         places.append("".join(device.name or "host" for device in devices))
     return places
 
@@ -37,7 +40,7 @@ def test_the_user_s_count_replaces_the_estimate():
 
 def test_a_trial_of_several_ranks_waits_for_whole_cards_and_keeps_them():
     pool = cards(2)
-    pool.take("small", 1 * GB)
+    pool.take("small", Needs(1 * GB))
     assert fill(pool, 1 * GB, count=2) == []
     pool.release("small")
     assert fill(pool, 1 * GB, count=2) == ["01"]
@@ -45,7 +48,45 @@ def test_a_trial_of_several_ranks_waits_for_whole_cards_and_keeps_them():
 
 
 def test_without_a_gpu_there_is_a_trial_for_each_core():
-    assert fill(Pool([Device(None, 64 * GB)], cores=4), 0.1 * GB) == ["host"] * 4
+    assert fill(cards(0, cores=4, host=64 * GB), 0.1 * GB) == ["host"] * 4
+    assert fill(cards(0, cores=4, host=64 * GB), 10 * GB) == ["host"] * 3
+    assert fill(cards(0, cores=4, host=64 * GB), 10 * GB, count=2) == ["host"]
+
+
+def test_trials_on_cards_wait_for_the_host_s_memory_too():
+    assert fill(cards(2, host=16 * GB), 1 * GB) == ["0", "1"] * 2
+    assert fill(cards(2, host=16 * GB), 1 * GB, beside=3 * GB) == ["0", "1"]
+    assert fill(cards(8, host=16 * GB), 1 * GB, count=2) == ["01", "23"]
+    assert fill(cards(2, per_device=3), 1 * GB, beside=math.inf) == ["0"]
+    pool = cards(2, host=1 * GB)
+    assert fill(pool, 1 * GB) == ["0"]
+    pool.release(*pool.host.tenants)
+    assert fill(pool, 1 * GB) == ["0"]
+
+
+def test_workers_checkpoints_and_teachers_are_on_the_host():
+    costs = SimpleNamespace(memory_bytes={"weights": 1, "gradients": 10, "optimizer": 100, "activations": 1000})
+    student = load_recipe("pretrain/quickstart", ["data.num_workers=3"])
+    assert Needs.of(student, costs) == Needs(1111, 101 + 3 * WORKER_BYTES)
+    student = SimpleNamespace(data=student.data, rl=SimpleNamespace(teachers=dict.fromkeys("abcdefghi")))
+    assert Needs.of(student, costs).beside == 110 + 3 * WORKER_BYTES
+
+
+@pytest.mark.parametrize(
+    ("groups", "limits", "expected"),
+    [
+        ("0::/job/step", {"job/step/memory.max": "max"}, 8192),
+        ("0::/job/step", {"job/step/memory.max": "max", "job/memory.max": "5000"}, 5000),
+        ("4:memory:/seen/from/outside\n1:cpu:/\n0::/", {"memory/memory.limit_in_bytes": "3000"}, 3000),
+    ],
+)
+def test_the_host_has_what_is_free_and_a_container_allows(tmp_path, groups, limits, expected):
+    files = {"proc/meminfo": "MemTotal: 64 kB\nMemAvailable: 8 kB", "proc/self/cgroup": groups}
+    for name, text in (files | {f"sys/fs/cgroup/{name}": limit for name, limit in limits.items()}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert host_memory(tmp_path) == expected
+    assert host_memory(tmp_path / "another system") >= 0.9 * host_memory()
 
 
 def test_cards_keep_the_names_that_the_user_gave_them(monkeypatch):
@@ -59,7 +100,8 @@ def test_cards_keep_the_names_that_the_user_gave_them(monkeypatch):
 def test_running_out_of_memory_is_recognised_whichever_library_says_so():
     with pytest.raises(RuntimeError) as on_the_host:
         torch.empty(1 << 60)
-    assert ran_out_of_memory(str(on_the_host.value))
-    assert ran_out_of_memory("Stopped: CUDA out of memory. Tried to allocate 512.00 MiB")
-    assert ran_out_of_memory("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`")
-    assert not ran_out_of_memory("CUDA error: an illegal memory access was encountered")
+    assert ran_out_of_memory(1, str(on_the_host.value)) == ran_out_of_memory(-signal.SIGKILL, "") == "host"
+    assert ran_out_of_memory(1, "DataLoader worker (pid 7) is killed by signal: Killed.") == "host"
+    assert ran_out_of_memory(1, "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 512.00 MiB") == "device"
+    assert ran_out_of_memory(1, "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate`") == "device"
+    assert not ran_out_of_memory(1, "CUDA error: an illegal memory access was encountered")
