@@ -151,7 +151,7 @@ def decode_small():
     with torch.device("meta"), torch.inference_mode():
         model = K3(replace(config, num_hidden_layers=4, attn_res_num_blocks=2))
         step = decoder.Decoder(model, Cache(), torch.zeros(config.vocab_size).bool(), torch.bfloat16, False)
-        for rows, pages in ((64, 32), (8, 64), (96, 32)):
+        for rows, pages in ((64, 32), (8, 64), (96, 32), (1, 1), (2, 3), (3, 16)):
             step._forward(torch.zeros(4, rows).long(), torch.zeros(rows, pages).long(), torch.zeros(rows, 4), False)
 
 

@@ -29,7 +29,7 @@ def _softplus(z: tl.tensor) -> tl.tensor:
     return tl.maximum(z, 0.0) + tl.where(small < 1e-3, small * (1 - 0.5 * small), tl.log(1 + small))
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["slots"])  # A row of a table whose width is the batch size.
 def kda_step_kernel(
     projected: tl.tensor, filters: tl.tensor, A_log: tl.tensor, dt_bias: tl.tensor, gain: tl.tensor,
     windows: tl.tensor, states: tl.tensor, slots: tl.tensor, out: tl.tensor, eps: tl.tensor,
