@@ -3,6 +3,7 @@
 import argparse
 import json
 import sys
+import time
 from collections.abc import Iterable
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -14,6 +15,8 @@ from k3lab.errors import UserError
 if TYPE_CHECKING:
     from k3lab.datamodules import Reply, Tokenizer
     from k3lab.inference import Generation
+
+PROGRESS_SECONDS = 2
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -59,16 +62,32 @@ def run(args: argparse.Namespace) -> None:
     else:
         prompt = encode_prompt(tokenizer, processor, args.prompt, media)
 
+    stream = engine.stream(prompt, sampling, on_prefill=_PrefillProgress(len(prompt.ids)))
     if args.json:
-        (generation,) = engine.generate([prompt], sampling)
+        *_, generation = stream
         print(json.dumps(_as_json(generation, _reply(generation, tokenizer, args.effort) if chat else None)))
     elif chat:
-        _print_reply(engine.stream(prompt, sampling), tokenizer, args.effort)
+        _print_reply(stream, tokenizer, args.effort)
     else:
         shown = ""
-        for generation in engine.stream(prompt, sampling):
+        for generation in stream:
             shown = _print_more(generation.text, shown, sys.stdout)
         print()
+
+
+class _PrefillProgress:
+    """Says on standard error how far a slow prompt has been read. On a terminal, each report replaces the last."""
+
+    def __init__(self, total: int) -> None:
+        self._total, self._shown = total, False
+        self._began = self._last = time.monotonic()
+
+    def __call__(self, fed: int) -> None:
+        now, done = time.monotonic(), fed == self._total
+        if self._shown if done else now - self._last >= PROGRESS_SECONDS:
+            self._last, self._shown = now, True
+            line = f"Read {fed:,} of the prompt's {self._total:,} tokens in {now - self._began:.0f} s"
+            print(line, end="\r" if sys.stderr.isatty() and not done else "\n", file=sys.stderr, flush=True)
 
 
 def _read_tools(file: Path) -> list[dict[str, Any]]:

@@ -1,6 +1,6 @@
 """The one way to generate: requests come and go, and each step serves all that are running."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 
 import numpy as np
@@ -9,26 +9,25 @@ from torch import Tensor
 
 from k3lab.datamodules import Encoded, Tokenizer
 from k3lab.errors import UserError
+from k3lab.inference.budget import affordable
 from k3lab.inference.decoder import Decoder
 from k3lab.inference.generation import Generation
 from k3lab.inference.modes import evaluating, inferring
 from k3lab.inference.prefill import Prefiller, Score
 from k3lab.inference.sampling import Sampling, distribution, draw, tabulate, truncates
 from k3lab.inference.scheduler import Scheduler
-from k3lab.model import K3, Cache, ModelConfig
+from k3lab.model import K3, Cache
 from k3lab.model.cache import PAGE, pages_for
 from k3lab.vision import ImageProcessor
-
-HOST_CACHE_BYTES = 4 * 2**30
 
 
 class Engine:
     """Continuous batching over a model's own weights, on the device where they are. One thread drives it.
 
     Args:
-        max_sequences: how many run at once; the rest wait.
-        cache_tokens: the most tokens that MLA's pages may hold. By default, what fits in half of a GPU's free memory,
-            or in 4 GiB elsewhere. Memory is taken only as it is needed.
+        max_sequences: how many run at once; the rest wait. Fewer run if their states would fill half of the budget,
+            which is half of a GPU's free memory, or 4 GiB elsewhere. Memory is taken only as it is needed.
+        cache_tokens: the most tokens that MLA's pages may hold. By default, what the states leave of the budget.
         prefill_tokens: prompt tokens in one step; longer prompts are fed in chunks.
         dtype: of the computation. By default bfloat16 on CUDA, and that of the weights elsewhere.
         cuda_graphs: whether decoding on a GPU replays captured graphs.
@@ -57,9 +56,10 @@ class Engine:
             ids = torch.arange(model.config.vocab_size, device=self.device)
             self.banned = (ids >= tokenizer.vocab_size) | model.is_placeholder(ids)
 
-        cache = Cache(pages_for(cache_tokens or _affordable_tokens(model.config, self.dtype, self.device)))
+        budget = affordable(model.config, self.dtype, self.device, 2 * max_sequences)
+        cache = Cache(pages_for(cache_tokens or budget.tokens), budget.slots)
         self._cached, self._cuda_graphs = model.supports_cache, cuda_graphs
-        self._scheduler = Scheduler(cache, max_sequences, prefill_tokens, chunked=self._cached)
+        self._scheduler = Scheduler(cache, min(max_sequences, budget.slots), prefill_tokens, chunked=self._cached)
         self._prefiller = Prefiller(model, image_processor, prefill_tokens)
         self._decoder: Decoder | None = None
         self._note_weights()
@@ -82,17 +82,27 @@ class Engine:
                 self.cancel(generation)
         return generations
 
-    def stream(self, prompt: Encoded, sampling: Sampling | None = None) -> Iterator[Generation]:
-        """The same generation again each time that it has grown. Closing the iterator cancels it."""
-        self._check(prompt, sampling or Sampling())
-        return self._stream(prompt, sampling)
+    def stream(
+        self, prompt: Encoded, sampling: Sampling | None = None, *, on_prefill: Callable[[int], object] | None = None
+    ) -> Iterator[Generation]:
+        """The same generation again each time that it has grown. Closing the iterator cancels it.
 
-    def _stream(self, prompt: Encoded, sampling: Sampling | None) -> Iterator[Generation]:
+        `on_prefill` is told after each step, up to that of the first token, how many of the prompt's tokens are fed.
+        """
+        self._check(prompt, sampling or Sampling())
+        return self._stream(prompt, sampling, on_prefill)
+
+    def _stream(
+        self, prompt: Encoded, sampling: Sampling | None, on_prefill: Callable[[int], object] | None
+    ) -> Iterator[Generation]:
         generation, seen, finished = self.submit(prompt, sampling), 0, False
         try:
             while not finished:
                 while len(generation.tokens) == seen and not generation.finish_reason:
                     self.step()
+                    if on_prefill and not seen:
+                        request = self._scheduler.waiting.get(generation)
+                        on_prefill(request.fed if request else len(prompt.ids))
                 seen, finished = len(generation.tokens), generation.finish_reason is not None
                 yield generation
         finally:
@@ -156,7 +166,7 @@ class Engine:
         """As `refresh`, and give up the memory of the cache, the graphs and the rearranged weights until needed."""
         self._decoder = None
         self.refresh()
-        self._scheduler.cache = Cache(self._scheduler.cache.max_pages)
+        self._scheduler.cache = Cache(self._scheduler.cache.max_pages, self._scheduler.cache.max_slots)
 
     @property
     def waiting(self) -> int:
@@ -262,12 +272,3 @@ def _compute_dtype(weight: Tensor, asked: torch.dtype | None) -> torch.dtype:
     if asked != weight.dtype and not (weight.dtype == torch.float32 and asked in (torch.bfloat16, torch.float16)):
         raise UserError(f"weights in {weight.dtype} cannot compute in {asked}; load the model in that dtype")
     return asked
-
-
-def _affordable_tokens(config: ModelConfig, dtype: torch.dtype, device: torch.device) -> int:
-    memory = HOST_CACHE_BYTES
-    if device.type == "cuda":
-        idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        memory = (torch.cuda.mem_get_info(device)[0] + idle) // 2
-    layers = max(1, sum(mixer != "kda" for mixer in config.mixers))
-    return max(PAGE, memory // (layers * (config.kv_lora_rank + config.qk_rope_head_dim) * dtype.itemsize))

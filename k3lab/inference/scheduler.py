@@ -48,7 +48,7 @@ class Scheduler:
                 self.cache.close(request.slot)
         elif generation.keep and generation.finish_reason != "cancelled":
             self._kept[generation] = self.running.pop(generation)
-            if len(self._kept) > self.max_sequences:
+            if len(self._kept) > self.cache.max_slots - self.max_sequences:
                 self._evict()
         else:
             self.cache.close(self.running.pop(generation))

@@ -23,7 +23,9 @@ from k3lab.model.moe import Experts, LatentMoE, Router
 from k3lab.model.residuals import site_queries
 from k3lab.ops.attention import sigmoid_gate
 from k3lab.ops.decode import ExpertWeights, KDAWeights, depth_step, kda_step, paged_attention, step_experts
+from k3lab.ops.experts import routed_experts
 from k3lab.ops.glu import glu
+from k3lab.ops.microscaling import MXFP4, MXFP8, fake_quantize
 from k3lab.ops.rms_norm import rms_norm
 from k3lab.ops.rms_norm.reference import widened
 from k3lab.ops.routing import route
@@ -94,11 +96,13 @@ class MLAStep:
 class MoEStep:
     def __init__(self, moe: LatentMoE, dtype: torch.dtype) -> None:
         experts, shared, norm = moe.experts, moe.shared_experts, moe.latent_norm
-        self.moe, self.router_weight, self.weights = moe, moe.router.weight.to(dtype), None
-        if experts.fusable:
-            gate, up, down = (x.to(dtype).contiguous() for x in (experts.gate_proj, experts.up_proj, experts.down_proj))
-            gain, eps = (norm.weight, norm.eps) if isinstance(norm, RMSNorm) else (None, 0.0)
-            self.weights = ExpertWeights(gate, up, down, gain, eps, experts.caps)
+        self.moe, self.router_weight = moe, moe.router.weight.to(dtype)
+        gate, up, down = (
+            (fake_quantize(matrix, MXFP4) if experts.quantized else matrix).to(dtype).contiguous()
+            for matrix in (experts.gate_proj, experts.up_proj, experts.down_proj)
+        )
+        gain, eps = (norm.weight, norm.eps) if isinstance(norm, RMSNorm) else (None, 0.0)
+        self.weights = ExpertWeights(gate, up, down, gain, eps, experts.caps)
         if isinstance(moe.latent_down, nn.Linear) and isinstance(moe.latent_up, nn.Linear):
             into, out = [moe.latent_down.weight], [moe.latent_up.weight]
         else:
@@ -114,9 +118,10 @@ class MoEStep:
             x, self.router_weight, router.bias, router.top_k, renormalize=router.renormalize, scale=router.scale
         )
         latent, shared = F.linear(x, self.into).tensor_split([self.width], 1)
-        if self.weights:
+        if not moe.experts.quantized:
             return F.linear(step_experts(latent, routing.experts, routing.weights, self.weights, shared), self.out)
-        hidden = [moe.latent_norm(moe.experts(latent, routing))]
+        mixed = routed_experts(latent, routing.experts, routing.weights, *self.weights[:3], self.weights.caps, MXFP8)
+        hidden = [moe.latent_norm(mixed)]
         if moe.shared_experts:
             gate, up = shared.chunk(2, 1)
             hidden.append(glu(gate, up, moe.shared_experts.caps))

@@ -25,8 +25,8 @@ class Cache:
     Pools grow as they fill. Slot 0 and page 0 belong to no sequence, so that a batch's padding has somewhere to write.
     """
 
-    def __init__(self, max_pages: int = 2**31 - 1) -> None:
-        self.max_pages = max_pages
+    def __init__(self, max_pages: int = 2**31 - 1, max_slots: int = 2**31 - 1) -> None:
+        self.max_pages, self.max_slots = max_pages, max_slots
         self.lengths = np.zeros(1, np.int64)  # By slot: the tokens seen.
         self.table = np.zeros((1, 1), np.int64)  # By slot: its pages in order, then zeros.
         self._held = np.zeros(1, np.int64)  # By slot: how many pages.
@@ -60,7 +60,10 @@ class Cache:
     def open(self) -> int:
         """The slot of a new, empty sequence."""
         if not self._spare_slots:
-            old, new = len(self.lengths), max(2, 2 * len(self.lengths) - 1)
+            old = len(self.lengths)
+            if old > self.max_slots:
+                raise ModelError(f"the cache is full: all {self.max_slots} slots of it are in use")
+            new = min(1 + self.max_slots, max(2, 2 * old - 1))
             _grow(self._states, new)
             self.lengths, self._held = np.pad(self.lengths, (0, new - old)), np.pad(self._held, (0, new - old))
             self.table = np.pad(self.table, ((0, new - old), (0, 0)))

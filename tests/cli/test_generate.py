@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 
@@ -6,7 +7,7 @@ from k3lab.cli import main
 from k3lab.datamodules import Encoded, Message, ToolCall, encode_chat
 from k3lab.datamodules.encoding import Encoder
 from k3lab.datamodules.samples import Sample
-from k3lab.inference import Generation
+from k3lab.inference import Engine, Generation
 from tests.datamodules.streams import BYTES
 from tests.model.helpers import VISION, toy_model
 from tests.test_pretrained import save
@@ -29,6 +30,15 @@ def test_the_stream_and_the_json_agree_on_a_video(model, tmp_path, capsys):
     result = json.loads(capsys.readouterr().out)
     assert streamed == result["text"] + "\n" and len(result["tokens"]) == len(result["log_probs"]) == 9
     assert result["prompt_tokens"] > 2 * 6  # Two clips of 2 × 3 tokens.
+
+
+def test_a_slow_prompt_shows_its_progress(model, capsys, monkeypatch):
+    monkeypatch.setattr("k3lab.cli.generate.PROGRESS_SECONDS", 0)
+    monkeypatch.setitem(Engine.__init__.__kwdefaults__, "prefill_tokens", 40)
+    assert main(["generate", model, "--prompt", "a" * 99, "--max-new-tokens", "2", "--json"]) == 0
+    out, err = capsys.readouterr()
+    assert json.loads(out)["prompt_tokens"] == 100
+    assert re.findall(r"Read (\d+) of the prompt's 100 tokens in \d+ s\n", err) == ["40", "80", "100"]
 
 
 def test_a_chat_prints_thinking_response_and_calls_apart(model, tmp_path, capsys, monkeypatch):

@@ -11,7 +11,7 @@ from k3lab.datamodules import Encoded
 from k3lab.errors import UserError
 from k3lab.inference import Engine, Sampling
 from k3lab.model import LinearAttentionConfig, Plugin
-from k3lab.model.moe import Experts
+from k3lab.ops.microscaling import reference as microscaling
 from tests.inference.helpers import (
     NO_TEXT,
     assert_as_in_one_pass,
@@ -193,12 +193,26 @@ def test_hooks_and_parametrizations_are_honoured(model):
     assert_as_in_one_pass(engine, engine.generate([text(3), text(31)], warm(4)))
 
 
-def test_experts_that_do_more_than_apply_their_matrices_are_called(model, monkeypatch):
-    plain = Experts.forward
-    monkeypatch.setattr(Experts, "forward", lambda self, x, routing: plain(self, x.tanh(), routing))
-    monkeypatch.setattr(Experts, "fusable", False)
+def test_mxfp4_experts_are_rounded_once_for_all_steps(monkeypatch):
+    model = toy_model(expert_quantization="mxfp4", routed_expert_hidden_size=32, moe_intermediate_size=32).double()
+    engine, formats, rounding = engine_for(model), [], microscaling.fake_quantize
+    generations = [engine.submit(text(length), warm(6)) for length in (3, 5)]
+    engine.step(), engine.step()
+    with monkeypatch.context() as patch:
+        patch.setattr(microscaling, "fake_quantize", lambda x, format: formats.append(format) or rounding(x, format))
+        finish(engine)
+    assert set(formats) == {microscaling.MXFP8}
+    assert_as_in_one_pass(engine, generations)
+
+
+def test_states_and_pages_together_stay_within_the_memory_budget(model, monkeypatch):
+    monkeypatch.setattr("k3lab.inference.budget.CPU_CACHE_BYTES", 60_000)
     engine = engine_for(model)
-    assert_as_in_one_pass(engine, engine.generate([text(3), text(5)], warm(4)))
+    generations = [engine.submit(text(2), warm(3, seed), keep=True) for seed in range(12)]
+    generations += engine.generate([text(120)], warm(2))
+    cache = engine._scheduler.cache
+    assert 50_000 < sum(pool.nbytes for pool in (*cache._states.values(), *cache._rows.values())) <= 60_000
+    assert_as_in_one_pass(engine, generations)
 
 
 def test_a_trainers_modes_neither_matter_nor_change():
