@@ -54,8 +54,10 @@ class Backbone(nn.Module):
     def forward(self, embedding: Tensor, context: Context, keep_mixture: bool = False) -> tuple[Tensor, Tensor | None]:
         """The final hidden state [tokens, width] and, if asked, the same before its norm."""
         stream = open_stream(embedding, self.sites, self.sublayers_per_block)
-        for sublayer in self.sublayers:
+        for site, sublayer in enumerate(self.sublayers):
             x = _read(stream, context)
+            if (wanted := context.trace.site_inputs) and site in wanted:
+                wanted[site] = x
             if self.activation_checkpointing and self.training:
                 stream.write(checkpoint(sublayer, x, context, use_reentrant=False))
             else:

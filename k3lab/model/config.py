@@ -87,6 +87,7 @@ class ModelConfig:
     # Multi-token prediction
     num_nextn_predict_layers: int = 0
     mtp_loss_weight: float = 0.1
+    mtp_fusion: bool = False  # The MTP layer is a draft, which also reads two earlier blocks. Tuning it sets this.
 
     vision_config: VisionConfig | None = None
 
@@ -193,6 +194,8 @@ class ModelConfig:
         ):
             if value not in choices and not isinstance(value, Plugin):
                 raise ModelError(f"{name} takes {' or '.join(map(str, choices))}, got {value!r}")
+        if self.mtp_fusion and not self.num_nextn_predict_layers:
+            raise ModelError("mtp_fusion needs the MTP layer: set num_nextn_predict_layers to 1")
 
     def _check_blocks(self) -> None:
         layers, blocks, size = self.num_hidden_layers, self.attn_res_num_blocks, self.attn_res_block_size

@@ -1,13 +1,16 @@
 """What every sublayer is told about the forward pass that it is part of."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from k3lab.model.cache import Continuation
+from k3lab.ops.attention import causal_attention
 from k3lab.ops.documents import Documents
+from k3lab.ops.kda import kda
 from k3lab.ops.routing import Routing
+from k3lab.ops.short_conv import short_conv
 
 
 class ExpertCounts(NamedTuple):
@@ -25,6 +28,7 @@ class Trace:
     expert_counts: dict[nn.Module, ExpertCounts] | None = None  # By router.
     max_logits: dict[nn.Module, Tensor] | None = None  # By MLA layer: [heads].
     depth_weights: list[Tensor] | None = None  # By AttnRes site: [tokens, sources].
+    site_inputs: dict[int, Tensor | None] | None = None  # For the sublayers that are its keys: [tokens, width].
     routing: dict[nn.Module, Routing] | None = None  # By router.
     # By MLA layer, in a pass without a cache: both [tokens, heads, content + shared].
     queries_and_keys: dict[nn.Module, tuple[Tensor, Tensor]] | None = None
@@ -32,7 +36,27 @@ class Trace:
 
 @dataclass(frozen=True)
 class Context:
+    """Its methods are all the ways in which one token meets another, so a subclass can hold part of a longer stream."""
+
     documents: Documents
     token_mask: Tensor | None = None  # [tokens], false at padding, which statistics leave out.
     trace: Trace = field(default_factory=Trace)
     cache: Continuation | None = None
+
+    @property
+    def positions(self) -> Tensor:
+        """[tokens]: each token's index within its document."""
+        return (self.cache or self.documents).positions
+
+    def following(self, x: Tensor) -> Tensor:
+        """For each token, the next one's row of `x`; zeros where a document ends."""
+        return x.roll(-1, dims=0) * (self.documents.positions.roll(-1) > 0)[:, None]
+
+    def short_conv(self, x: Tensor, weight: Tensor) -> Tensor:
+        return short_conv(x, weight, self.documents)
+
+    def kda(self, *inputs: Tensor, **settings: Any) -> tuple[Tensor, Tensor | None]:
+        return kda(*inputs, documents=self.documents, **settings)  # type: ignore[misc]
+
+    def attention(self, q: Tensor, kv: Tensor, shared_key: Tensor, max_logits: bool) -> tuple[Tensor, Tensor | None]:
+        return causal_attention(q, kv, shared_key, self.documents, max_logits=max_logits, token_mask=self.token_mask)

@@ -9,7 +9,6 @@ from k3lab.model.config import ModelConfig
 from k3lab.model.context import Context
 from k3lab.model.layers import RMSNorm, linear
 from k3lab.ops.gated_norm import gated_rms_norm
-from k3lab.ops.kda import kda
 from k3lab.ops.projections import project
 from k3lab.ops.short_conv import short_conv
 
@@ -53,8 +52,8 @@ class KimiDeltaAttention(nn.Module):
         q, k, v, decay, gate = (t.unflatten(-1, (self.num_heads, self.head_dim)) for t in (q, k, v, decay, gate))
 
         cache, precise = context.cache, torch.promote_types(q.dtype, torch.float32)
-        out, state = kda(
-            *(q, k, v, decay, beta, self.A_log, self.dt_bias, context.documents),
+        out, state = context.kda(
+            *(q, k, v, decay, beta, self.A_log, self.dt_bias),
             lower_bound=self.lower_bound,
             initial_state=cache.load(self, self.state_shape, precise) if cache else None,
             return_final_state=cache is not None,
@@ -90,7 +89,7 @@ class ShortConvolution(nn.Module):
         self.weight = nn.Parameter(torch.empty(channels, 1, kernel_size).uniform_(-bound, bound))
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        return short_conv(x, self.weight, context.documents)
+        return context.short_conv(x, self.weight)
 
 
 def _initial_decay_bias(channels: int) -> Tensor:

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from k3lab.model.config import ModelConfig
 from k3lab.model.context import Context
 from k3lab.model.layers import RMSNorm, linear
-from k3lab.ops.attention import causal_attention, continued_attention, sigmoid_gate
+from k3lab.ops.attention import continued_attention, sigmoid_gate
 from k3lab.ops.projections import project, project_up
 
 LATENT_NORM_EPS = 1e-6  # Fixed in the official code, whatever rms_norm_eps says.
@@ -45,7 +45,7 @@ class GatedMLA(nn.Module):
 
         latent, shared_key = compressed.split([self.latent_dim, self.shared_dim], dim=-1)
         if self.rope_theta is not None:
-            q, shared_key = self.rotated(q, shared_key, (context.cache or context.documents).positions)
+            q, shared_key = self.rotated(q, shared_key, context.positions)
         out = self._attend(q, self.kv_a_layernorm(latent), shared_key, context).flatten(1)
         return project(sigmoid_gate(out, *gate) if gate else out, self.o_proj)[0]
 
@@ -58,9 +58,7 @@ class GatedMLA(nn.Module):
                 return continued_attention(q, self._expand(latent), shared_key, documents, history.documents)
 
         kv, seen = self._expand(latent), trace.max_logits
-        out, max_logits = causal_attention(
-            q, kv, shared_key, documents, max_logits=seen is not None, token_mask=context.token_mask
-        )
+        out, max_logits = context.attention(q, kv, shared_key, max_logits=seen is not None)
         if seen is not None and max_logits is not None:
             seen[self] = max_logits
         if trace.queries_and_keys is not None:

@@ -90,10 +90,14 @@ class Experts(nn.Module):
         return not self.quantized
 
     def forward(self, x: Tensor, routing: Routing) -> Tensor:
-        matrices = self.gate_proj, self.up_proj, self.down_proj
-        gate, up, down = (fake_quantize(matrix, MXFP4) for matrix in matrices) if self.quantized else matrices
-        activations = MXFP8 if self.quantized else None
-        return routed_experts(x, routing.experts, routing.weights, gate, up, down, self.caps, activations)
+        matrices = map(self.rounded, (self.gate_proj, self.up_proj, self.down_proj))
+        return self.mix(x, routing.experts, routing.weights, *matrices)
+
+    def rounded(self, matrices: Tensor) -> Tensor:
+        return fake_quantize(matrices, MXFP4) if self.quantized else matrices
+
+    def mix(self, x: Tensor, experts: Tensor, weights: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
+        return routed_experts(x, experts, weights, gate, up, down, self.caps, MXFP8 if self.quantized else None)
 
 
 def _normal(config: ModelConfig, *shape: int) -> nn.Parameter:

@@ -9,6 +9,8 @@ from k3lab.datamodules import Batch
 from k3lab.model import K3, Context, Trace
 from k3lab.ops.cross_entropy import IGNORE_INDEX, linear_cross_entropy, token_losses
 from k3lab.ops.documents import Documents
+from k3lab.parallel.context import Slice
+from k3lab.parallel.vision import image_features
 
 
 class Losses(NamedTuple):
@@ -18,19 +20,27 @@ class Losses(NamedTuple):
 
 
 def summed_losses(model: K3, batch: Batch, trace: Trace | None = None) -> Losses:
-    return losses_from_embedding(model, embed(model, batch), batch, _context(batch, trace))
+    """With context parallelism, those of this rank's slice."""
+    context, part = _context(model, batch, trace)
+    return losses_from_embedding(model, embed(model, batch, part), batch, context, part)
 
 
-def embed(model: K3, batch: Batch) -> Tensor:
-    return model.embed(batch.input_ids.flatten(), model.encode_images(batch.pixel_values, batch.grid_thws))
+def embed(model: K3, batch: Batch, part: Slice | None = None) -> Tensor:
+    ids = batch.input_ids.flatten()[part.tokens if part else slice(None)]
+    features = image_features(model, batch, ids)
+    if features is None or len(features):
+        return model.embed(ids, features)
+    return model.embed(ids) + features.sum()  # Nothing, but other ranks wait for its backward pass.
 
 
-def losses_from_embedding(model: K3, embedding: Tensor, batch: Batch, context: Context) -> Losses:
+def losses_from_embedding(
+    model: K3, embedding: Tensor, batch: Batch, context: Context, part: Slice | None = None
+) -> Losses:
     hidden, mixture = model.backbone(embedding, context, keep_mixture=model.mtp is not None)
     hiddens = [hidden] if model.mtp is None else [hidden, model.mtp(mixture, embedding, context)]
     sums, counts = [], []
     for ahead, states in enumerate(hiddens, start=1):
-        targets = _targets(batch, context.documents, ahead)
+        targets = _targets(batch, context, part, ahead)
         sums.append(linear_cross_entropy(states, model.lm_head.weight, targets))
         counts.append((targets != IGNORE_INDEX).sum())
     objective = sums[0] if model.mtp is None else sums[0] + model.config.mtp_loss_weight * sums[1]
@@ -40,18 +50,24 @@ def losses_from_embedding(model: K3, embedding: Tensor, batch: Batch, context: C
 @torch.no_grad()
 def losses_by_token(model: K3, batch: Batch, trace: Trace | None = None) -> Tensor:
     """[rows, length]: the loss of predicting each target, at the target's own place; 0 elsewhere."""
-    context = _context(batch, trace)
-    hidden, _ = model.backbone(embed(model, batch), context)
-    losses = token_losses(hidden, model.lm_head.weight, _targets(batch, context.documents, ahead=1))
+    context, part = _context(model, batch, trace)
+    hidden, _ = model.backbone(embed(model, batch, part), context)
+    losses = token_losses(hidden, model.lm_head.weight, _targets(batch, context, part, ahead=1))
+    if part is not None:  # Callers see the whole batch.
+        losses = part.joined(losses)
+        if weights := context.trace.depth_weights:
+            weights[:] = map(part.joined, weights)
     return losses.roll(1).view_as(batch.input_ids)
 
 
-def _context(batch: Batch, trace: Trace | None) -> Context:
+def _context(model: K3, batch: Batch, trace: Trace | None) -> tuple[Context, Slice | None]:
     documents = Documents(batch.document_offsets, batch.input_ids.device)
-    return Context(documents, batch.token_mask.flatten(), trace or Trace())
+    part, token_mask, trace = Slice.of(model, documents), batch.token_mask.flatten(), trace or Trace()
+    return part.context(token_mask, trace) if part else Context(documents, token_mask, trace), part
 
 
-def _targets(batch: Batch, documents: Documents, ahead: int) -> Tensor:
+def _targets(batch: Batch, context: Context, part: Slice | None, ahead: int) -> Tensor:
     """For each token, the id `ahead` places on, if that is a target in the same document."""
+    documents, tokens = (part.whole, part.tokens) if part else (context.documents, slice(None))
     reachable = batch.loss_mask.flatten() & (documents.positions >= ahead)
-    return batch.input_ids.flatten().where(reachable, IGNORE_INDEX).roll(-ahead)
+    return batch.input_ids.flatten().where(reachable, IGNORE_INDEX).roll(-ahead)[tokens]

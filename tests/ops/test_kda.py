@@ -85,7 +85,7 @@ def test_long_documents_split_across_the_card(monkeypatch, width, with_states):
     monkeypatch.setattr(plan, "MIN_SEGMENT_CHUNKS", 1)
     monkeypatch.setattr(plan, "SPAN_TOKENS", 200)
     lengths = [30, 200, 150]
-    assert plan.make_plan(Documents.from_lengths(lengths), with_states, 64).split_segments == 7
+    assert plan.make_plan(Documents.from_lengths(lengths), with_states, 64).summarised == 7
     inputs = random_inputs(380, 2, width, decay_offset=-7) | (random_state(3, 2, width) if with_states else {})
     assert_matches_recurrence("triton", lengths, inputs, return_final_state=with_states)
 
@@ -212,7 +212,7 @@ def test_autocast_leaves_the_pytorch_path_in_float32():
 @given(st.lists(st.integers(1, 70) | st.integers(1, 9000), min_size=1, max_size=12), st.booleans())
 def test_the_plan_covers_every_token_once_and_starts_spans_at_documents(lengths, span_per_document):
     documents = Documents.from_lengths(lengths)
-    chunks, segments, positions, split_segments = plan.make_plan(documents, span_per_document, 16)
+    chunks, segments, positions, summarised, _ = plan.make_plan(documents, span_per_document, 16)
     assert torch.equal(chunks[:, 0], chunks[:, 1].cumsum(0) - chunks[:, 1]) and chunks[:, 1].sum() == sum(lengths)
     covered = []
     for index, (first, count, start, tokens, span, earlier, later) in enumerate(segments.tolist()):
@@ -220,7 +220,7 @@ def test_the_plan_covers_every_token_once_and_starts_spans_at_documents(lengths,
         assert start == chunks[first, 0] and tokens == chunks[first : first + count, 1].sum()
         assert (chunks[first : first + count - 1, 1] == plan.CHUNK).all()
         assert (segments[index - earlier : index + later + 1, 4] == span).all()
-        assert (earlier + later > 0) == (index < split_segments)
+        assert (earlier + later > 0) == (index < summarised)
         assert earlier or (start == documents.offsets[span] if span_per_document else positions[start] == 0)
     assert sorted(covered) == list(range(len(chunks)))
 

@@ -14,8 +14,9 @@ from k3lab.ops import recompute
 from k3lab.ops.card import card
 from k3lab.ops.documents import Documents
 from k3lab.ops.kda.gradients import gradients_kernel
-from k3lab.ops.kda.plan import CHUNK, Plan, make_plan
+from k3lab.ops.kda.plan import CHUNK, Ends, Plan, make_plan
 from k3lab.ops.kda.prepare import prepare_kernel
+from k3lab.ops.kda.relay import Relay, compose
 from k3lab.ops.kda.scan import gradient_scan_kernel, state_scan_kernel
 from k3lab.ops.kda.tiles import SCALES, stretches
 from k3lab.ops.strides import with_dense_rows
@@ -68,7 +69,7 @@ def _summarises(plan: Plan, *variant: Any) -> bool:
     """Whether to launch a summary. The first launch happens even if empty, so that no later length has to compile."""
     first = variant not in _summaries_compiled
     _summaries_compiled.add(variant)
-    return first or plan.split_segments > 0
+    return first or plan.summarised > 0
 
 
 def _fine_stretches(q: Tensor) -> Tensor:
@@ -91,11 +92,19 @@ def _prepare(
     return decayed, carried
 
 
+def _in_one_span(state: Tensor, span: int, ends: Ends) -> Tensor:
+    """States for the kernels, which are zero for all spans but the first (0) or the last (-1)."""
+    states = state.new_zeros(ends.spans, *state.shape)
+    states[span] = state
+    return states
+
+
 class _Kda(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
         plan: Plan,
+        relay: Relay | None,
         lower_bound: float,
         final_states: int,
         initial_state: Tensor | None,
@@ -106,21 +115,27 @@ class _Kda(torch.autograd.Function):
         mixers = v.new_empty(len(plan.chunks), heads, 2, CHUNK, CHUNK)
         decayed, carried = _prepare(Gated(*gated), plan, lower_bound, mixers, None)
 
-        transitions = v.new_empty(plan.split_segments, heads, width, width)
+        transitions = v.new_empty(plan.summarised, heads, width, width)
         offsets = torch.empty_like(transitions, dtype=torch.float32)
         scanned = (decayed, carried, mixers, v, plan.segments, transitions, offsets)
         if _summarises(plan, "states", v.device, v.dtype, width):
             tiling = _scan_tiling(v, summarise=True)
-            grid = (2 * plan.split_segments * _programs_per_segment(tiling),)
+            grid = (2 * plan.summarised * _programs_per_segment(tiling),)
             state_scan_kernel[grid](*scanned, None, None, None, None, None, v.stride(0), **tiling)
+
+        start = initial_state
+        if relay is not None and plan.ends is not None:
+            last = plan.ends.last  # The summaries hold Mᵀ and Zᵀ.
+            initial_state = relay.state(*compose(transitions[last].float().mT, offsets[last].mT))
+            start = _in_one_span(initial_state, 0, plan.ends)
 
         out = v.new_empty(v.shape)
         final_state = offsets.new_empty(final_states, heads, width, width) if final_states else None
         tiling = _scan_tiling(v)
         grid = (len(plan.segments) * _programs_per_segment(tiling),)
-        state_scan_kernel[grid](*scanned, initial_state, final_state, out, None, None, v.stride(0), **tiling)
+        state_scan_kernel[grid](*scanned, start, final_state, out, None, None, v.stride(0), **tiling)
 
-        ctx.plan, ctx.lower_bound = plan, lower_bound
+        ctx.plan, ctx.relay, ctx.lower_bound = plan, relay, lower_bound
         recompute.save(ctx, mixers, transitions, offsets, initial_state, v, *gated)
         return out, final_state
 
@@ -128,7 +143,8 @@ class _Kda(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, d_out: Tensor, d_final_state: Tensor | None) -> tuple[Tensor | None, ...]:
         mixers, transitions, offsets, initial_state, v, *gated = recompute.load(ctx)
-        inputs, plan, chunks = Gated(*gated), ctx.plan, len(mixers)
+        inputs, plan, relay, chunks = Gated(*gated), ctx.plan, ctx.relay, len(mixers)
+        start = initial_state if relay is None else _in_one_span(initial_state, 0, plan.ends)
         _, heads, width = v.shape
         d_out = d_out.contiguous()
         d_final_state = None if d_final_state is None else d_final_state.contiguous()
@@ -140,17 +156,21 @@ class _Kda(torch.autograd.Function):
         grid = (len(plan.segments) * _programs_per_segment(tiling),)
         state_scan_kernel[grid](
             *(decayed, carried, mixers, v, plan.segments, transitions, offsets),
-            *(initial_state, None, None, states, updates, v.stride(0)),
+            *(start, None, None, states, updates, v.stride(0)),
             **tiling,
         )
 
-        scanned = (decayed, carried, mixers, d_out, plan.segments, transitions, torch.empty_like(offsets))
+        d_offsets = torch.empty_like(offsets)
+        scanned = (decayed, carried, mixers, d_out, plan.segments, transitions, d_offsets)
         if _summarises(plan, "gradients", v.device, v.dtype, width):
             summary = _scan_tiling(v, summarise=True)
-            summary_grid = (plan.split_segments * _programs_per_segment(summary),)
+            summary_grid = (plan.summarised * _programs_per_segment(summary),)
             gradient_scan_kernel[summary_grid](*scanned, None, None, None, None, **summary)
+        if relay is not None:
+            maps = transitions[plan.ends.first].float().flip(0), d_offsets[plan.ends.first].flip(0).mT
+            d_final_state = _in_one_span(relay.gradient(*compose(*maps)), -1, plan.ends)
         d_states, d_v = torch.empty_like(states), v.new_empty(v.shape)
-        d_initial_state = None if initial_state is None else torch.empty_like(initial_state)
+        d_initial_state = None if initial_state is None or relay else torch.empty_like(initial_state)
         gradient_scan_kernel[grid](*scanned, d_final_state, d_initial_state, d_states, d_v, **tiling)
         del decayed, scanned
 
@@ -163,7 +183,7 @@ class _Kda(torch.autograd.Function):
             **_gradients_tiling(v),
         )
         d_A_log, d_dt_bias = sum_parts(d_parameters).unbind(1)
-        return None, None, None, d_initial_state, d_v, *d_inputs, d_A_log.sum(1), d_dt_bias.flatten()
+        return None, None, None, None, d_initial_state, d_v, *d_inputs, d_A_log.sum(1), d_dt_bias.flatten()
 
 
 def kda(
@@ -178,11 +198,14 @@ def kda(
     lower_bound: float,
     initial_state: Tensor | None,
     return_final_state: bool,
+    relay: Relay | None,
 ) -> tuple[Tensor, Tensor | None]:
     parallel_segments = max(1, card(q.device).multiprocessors // _programs_per_segment(_scan_tiling(q)))
-    plan = documents.table(make_plan, initial_state is not None or return_final_state, parallel_segments)
+    span_per_document = initial_state is not None or return_final_state
+    plan = documents.table(make_plan, span_per_document, parallel_segments, relay is not None)
     return _Kda.apply(
         plan,
+        relay,
         float(lower_bound),
         len(documents) if return_final_state else 0,
         None if initial_state is None else initial_state.float().contiguous(),

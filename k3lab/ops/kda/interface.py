@@ -7,6 +7,7 @@ from k3lab.ops.dispatch import use_triton
 from k3lab.ops.documents import Documents
 from k3lab.ops.kda.chunked import chunked
 from k3lab.ops.kda.reference import activate
+from k3lab.ops.kda.relay import Relay, chunked_with_relay
 
 # Inside a 16-token tile, decay is split into two factors whose product reaches exp(-16 * bound); float32 ends at 88.7.
 MIN_LOWER_BOUND = -5.5
@@ -26,14 +27,17 @@ def kda(
     lower_bound: float | None,
     initial_state: Tensor | None = None,
     return_final_state: bool = False,
+    relay: Relay | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """The gated delta rule with per-channel decay, restarted at each document.
 
     `q`, `k`, `v` and `decay_logits` are [tokens, heads, width], `beta_logits` [tokens, heads], `A_log` [heads] and
     `dt_bias` [heads * width]. Normalising q and k and activating the gates happen here. The log-decay is
     `lower_bound * sigmoid(exp(A_log) * z)`, or Kimi Linear's `-exp(A_log) * softplus(z)` when `lower_bound` is None.
-    States are float32 [documents, heads, key, value].
+    States are float32 [documents, heads, key, value]. With a `relay`, the tokens are one slice of a longer stream.
     """
+    if relay is not None and (initial_state is not None or return_final_state):
+        raise ValueError("KDA takes either a relay or states of its own")
     if lower_bound is not None and not MIN_LOWER_BOUND <= lower_bound < 0:
         raise ValueError(
             f"KDA's lower bound must be negative and at least {MIN_LOWER_BOUND}, or a 16-token tile's decay "
@@ -59,9 +63,11 @@ def kda(
         from k3lab.ops.kda import function
 
         assert lower_bound is not None
-        return function.kda(*inputs, documents, lower_bound, initial_state, return_final_state)
+        return function.kda(*inputs, documents, lower_bound, initial_state, return_final_state, relay)
     with torch.autocast(q.device.type, enabled=False):
         activated = activate(*inputs, lower_bound)
+        if relay is not None:
+            return chunked_with_relay(*activated, documents, relay, bounded=lower_bound is not None).to(v.dtype), None
         out, final_state = chunked(*activated, documents, initial_state, bounded=lower_bound is not None)
     return out.to(v.dtype), final_state if return_final_state else None
 

@@ -18,6 +18,14 @@ SPAN_TOKENS = 1024  # Documents that start within the same stretch of this lengt
 MIN_SEGMENT_CHUNKS = 32
 
 
+class Ends(NamedTuple):
+    """The spans that a relay joins to other slices, as rows of `Plan.segments`."""
+
+    first: slice
+    last: slice
+    spans: int
+
+
 class Plan(NamedTuple):
     """Int32 tables on the device.
 
@@ -30,10 +38,11 @@ class Plan(NamedTuple):
     chunks: Tensor
     segments: Tensor
     positions: Tensor
-    split_segments: int  # The segments of split spans come first.
+    summarised: int  # How many segments need their affine maps: those of split or relayed spans, which come first.
+    ends: Ends | None
 
 
-def make_plan(documents: Documents, span_per_document: bool, parallel_segments: int) -> Plan:
+def make_plan(documents: Documents, span_per_document: bool, parallel_segments: int, relayed: bool = False) -> Plan:
     """`parallel_segments` is how many it takes to fill the card. States in or out need a span per document."""
     offsets = documents.offsets.numpy()
     span_starts = offsets[:-1]
@@ -52,12 +61,18 @@ def make_plan(documents: Documents, span_per_document: bool, parallel_segments: 
     # A split span is scanned twice, so halving it would gain nothing.
     pieces = span_chunks // max(len(start) // parallel_segments, MIN_SEGMENT_CHUNKS)
     pieces[(pieces < 3) | documents.fixed_shapes] = 1
-    longest_first = np.argsort(-span_chunks, kind="stable")
+    summarised = pieces > 1
+    summarised[[0, -1]] |= relayed
+    longest_first = np.lexsort([-span_chunks, ~summarised])
     rank, piece = _enumerate(pieces[longest_first])
     span = longest_first[rank]
     span_first_chunk = (np.cumsum(span_chunks) - span_chunks)[span]
     first, stop = (span_first_chunk + span_chunks[span] * edge // pieces[span] for edge in (piece, piece + 1))
     segments = [first, stop - first, start[first], end[stop - 1] - start[first], span, piece, pieces[span] - 1 - piece]
+
+    def rows_of(which: int) -> slice:
+        rows = np.flatnonzero(span == which)
+        return slice(int(rows[0]), int(rows[-1]) + 1)
 
     def upload(columns: list[np.ndarray], most_rows: int) -> Tensor:
         table = np.stack(columns, 1).astype(np.int32)
@@ -67,8 +82,9 @@ def make_plan(documents: Documents, span_per_document: bool, parallel_segments: 
 
     most_spans = len(documents) if span_per_document else -(-documents.num_tokens // SPAN_TOKENS)
     most_chunks = (documents.num_tokens + most_spans * (CHUNK - 1)) // CHUNK
-    split_segments = int(pieces[pieces > 1].sum())
-    return Plan(upload(chunks, most_chunks), upload(segments, most_spans), documents.positions, split_segments)
+    tables = upload(chunks, most_chunks), upload(segments, most_spans), documents.positions
+    ends = Ends(rows_of(0), rows_of(len(pieces) - 1), len(pieces)) if relayed else None
+    return Plan(*tables, int(pieces[summarised].sum()), ends)
 
 
 def _enumerate(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
