@@ -49,7 +49,8 @@ class Lookup(GeneratedTask):
             raise UserError(f"changed must lie between 0 and 1, got {changed}")
         self.items, self.changed = items, changed
         self.max_turns = items[1] + 1
-        self.words = [*USUAL_PRICES, *(f"[+{price}]" for price in PRICES), NO_SUCH_CALL]
+        totals = map(str, range(10, items[1] * max(PRICES) + 1))  # or the rare ones would take two tokens
+        self.words = [*USUAL_PRICES, *(f"[+{price}]" for price in PRICES), *totals, NO_SUCH_CALL]
 
     def draw(self, random: Random) -> tuple[dict[str, Any], int]:
         items = random.sample(list(USUAL_PRICES), random.randint(*self.items))
@@ -68,11 +69,16 @@ class Lookup(GeneratedTask):
     def solve(self, problem: Problem, style: Style) -> Sequence[Message]:
         items = problem.data["items"]
         asked = {"short": 0, "medium": len(items) // 2, "long": len(items)}[style]
-        calls = [Message("assistant", tool_calls=[ToolCall("price", {"item": item})]) for item in items[:asked]]
+        # A thought opens with the item just looked up. What follows that in the list is the next one, or the end.
+        latest = ["", *items]
+        calls = [
+            Message("assistant", [], latest[index] + item, tool_calls=[ToolCall("price", {"item": item})])
+            for index, item in enumerate(items[:asked])
+        ]
         prices = [*problem.data["prices"][:asked], *(USUAL_PRICES[item] for item in items[asked:])]
         totals = list(accumulate(prices, initial=0))
         steps = [f"{item}[+{price}]" for item, price in zip(items, prices, strict=True)]
-        return [*calls, Message("assistant", [str(totals[-1])], trace(steps, totals, stride=1))]
+        return [*calls, Message("assistant", [str(totals[-1])], latest[asked] + trace(steps, totals, stride=1))]
 
 
 class Shop(Environment):

@@ -62,7 +62,7 @@ def test_problems_are_stable_distinct_and_varied(task):
 )
 def test_no_test_question_is_trained_on_even_when_they_are_few(task):
     def asked(samples):
-        return {text_of(sample.messages[0]) for sample in samples}
+        return {re.sub(r"\b[a-d]{4}\b", "", text_of(sample.messages[0])) for sample in samples}  # less Coding's notes
 
     test = asked(task.demonstrate(problem, "long") for problem in task.problems("test", 40))
     train = asked(task.demonstrate(problem, "long") for problem in task.problems("train", 150))
@@ -91,7 +91,7 @@ def test_the_documented_taus_separate_the_styles_at_every_difficulty(task, encod
 
     for problem in {problem.difficulty: problem for problem in task.problems("train", 60)}.values():
         short, medium, long = (length(task.demonstrate(problem, style)) for style in STYLES)
-        assert short <= (0.4 if task.name == "lookup" else 0.5) * long < medium <= 0.85 * long, problem
+        assert short <= (0.33 if task.name == "lookup" else 0.53) * long < medium <= 0.85 * long, problem
 
 
 def test_arithmetic_is_what_its_question_says():
@@ -112,13 +112,27 @@ def test_counting_is_what_its_picture_shows():
         assert calculate(text_of(question).translate(str.maketrans("abcdef", "".join(counts)))) == int(text_of(reply))
 
 
-def test_looking_up_more_is_right_more_often():
+@pytest.mark.parametrize("task", [Lookup(), Coding()], ids=lambda task: task.name)
+def test_checking_more_is_right_more_often(task):
     rewards = defaultdict(list)
-    for sample in Lookup().demonstrations(900):
+    for sample in task.demonstrations(900):
         rewards[sample.metadata["style"]].append(sample.metadata["reward"])
     short, medium, long = (fmean(rewards[style]) for style in STYLES)
     assert 0.3 < short < medium - 0.1 < 0.7
     assert long == 1
+    assert 0.5 < fmean([short, medium, long]) < 0.75
+
+
+def test_every_style_of_coding_runs_the_listing_from_a_word_in_it():
+    task = Coding()
+    for problem in task.problems("train", 30):
+        for style in STYLES:
+            question, reply = task.demonstrate(problem, style).messages
+            words, steps = re.findall(r"\b[a-d]{4}\b", reply.reasoning), re.findall(r"\[.*?]", reply.reasoning)
+            _, rest = text_of(question).split(words[0])
+            assert re.findall(r"\[.*?]", rest) == steps
+            assert [coding.run([step], word) for step, word in zip(steps, words, strict=False)] == words[1:]
+            assert coding.run(coding.parse(text_of(reply)), coding.WORD) == words[-1]
 
 
 def test_the_tool_answers_each_call_even_a_wrong_one():
@@ -166,7 +180,7 @@ def test_the_tokenizer_is_short_on_markup_and_still_spells_anything(encoder):
     sample = next(conversations([Arithmetic(steps=(4, 4))], 1))
     content = sum(len(tokenizer.encode(text)) for m in sample.messages for text in (text_of(m), m.reasoning or ""))
     assert len(encoder.encode(sample).ids) - content == 38
-    assert len(tokenizer.encode("3[+4][/2]")) == 3
+    assert len(tokenizer.encode("3[+4][/2]")) == len(tokenizer.encode("15[+1]16")) == 3
     text = 'naïve [+4] <|open|> role="user" 你好'
     assert tokenizer.decode(tokenizer.encode(text)) == text
     with pytest.raises(UserError, match="vocab_size must be at least"):
@@ -197,6 +211,7 @@ def test_the_cold_start_is_shards_that_train_on_the_assistant_alone(tmp_path):
         (Counting, {"strides": (1, 2, 4)}),
         (Lookup, {"changed": 1.0}),
         (Coding, {"steps": (3, 8)}),
+        (Coding, {"stale": 0}),
     ],
 )
 def test_impossible_settings_are_refused(task, settings):
