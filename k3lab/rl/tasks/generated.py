@@ -16,16 +16,12 @@ STYLES: tuple[Style, ...] = ("short", "medium", "long")
 _PATIENCE = 2000  # draws in a row that bring nothing new, before a split counts as exhausted
 
 
-class GeneratedTask(Task):
+class DrawnTask(Task):
     """A problem's split follows from a hash of what the model is shown, so no seed or count can leak a test problem."""
 
     @abstractmethod
     def draw(self, random: Random) -> tuple[dict[str, Any], int]:
         """A problem's data, in plain containers, and its difficulty."""
-
-    @abstractmethod
-    def solve(self, problem: Problem, style: Style) -> Sequence[Message]:
-        """The replies of a scripted solver."""
 
     def question(self, data: Mapping[str, Any]) -> Any:
         """The part of a problem that decides its split. Two problems that share it count as one."""
@@ -41,6 +37,24 @@ class GeneratedTask(Task):
             repeats = repeats + 1 if question in found else 0
             found.setdefault(question, problem)
         return list(found.values())
+
+    def _draws(self, split: Split, random: Random) -> Iterator[Problem]:
+        misses = 0
+        while True:
+            data, difficulty = self.draw(random)
+            if is_held_out(self.question(data)) == (split == "test"):
+                misses = 0
+                yield Problem(f"{self.name}/{digest(data)}", data, difficulty)
+            elif (misses := misses + 1) == _PATIENCE:
+                raise UserError(f"with these settings, {self.name} has too few problems for a {split} split")
+
+
+class GeneratedTask(DrawnTask):
+    """Demonstrated by a solver that knows its replies in advance."""
+
+    @abstractmethod
+    def solve(self, problem: Problem, style: Style) -> Sequence[Message]:
+        """The replies of a scripted solver."""
 
     def demonstrations(self, count: int, split: Split = "train") -> Iterator[Sample]:
         random = Random(f"{self.name} demonstrations")
@@ -59,16 +73,6 @@ class GeneratedTask(Task):
         environment.close()
         metadata = {"problem": problem.id, "style": style, "reward": reward}
         return Sample(messages=messages, tools=context.tools, metadata=metadata)
-
-    def _draws(self, split: Split, random: Random) -> Iterator[Problem]:
-        misses = 0
-        while True:
-            data, difficulty = self.draw(random)
-            if is_held_out(self.question(data)) == (split == "test"):
-                misses = 0
-                yield Problem(f"{self.name}/{digest(data)}", data, difficulty)
-            elif (misses := misses + 1) == _PATIENCE:
-                raise UserError(f"with these settings, {self.name} has too few problems for a {split} split")
 
 
 def exact_answer(question: Sequence[Part], answer: int) -> Question:
