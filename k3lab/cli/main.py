@@ -22,6 +22,9 @@ COMMANDS = {
     "eval": "score a model on shards, or with lm-evaluation-harness",
     "generate": "continue a prompt, describe a picture or video, or answer a message",
     "demo": "open a page to ask a model about pictures, and see inside it",
+    "serve": "answer OpenAI-compatible chat completions over HTTP",
+    "rollout": "play a recipe's tasks with a model, an endpoint or a script, and keep the transcripts",
+    "synthesise": "have an endpoint model write tasks from your corpus",
     "export": "write a model in the Hugging Face layout",
 }
 # By name, since importing these classes would take seconds.
@@ -57,7 +60,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _parse(argv: list[str]) -> argparse.Namespace:
     """Only the chosen command's module is imported."""
-    listing = "\n".join(f"  {name:<10}{summary}" for name, summary in COMMANDS.items())
+    listing = "\n".join(f"  {name:<12}{summary}" for name, summary in COMMANDS.items())
     top = argparse.ArgumentParser(
         prog="k3lab",
         usage="%(prog)s COMMAND ...",
