@@ -92,9 +92,8 @@ class _Page:
             Paragraph(
                 f"Each family is fitted as coefficient × C^−exponent. A multiplier is the compute that "
                 f"{self.manifest.baseline} needs to match the family's loss, over the family's own; above 1 favours "
-                "the family. The 95% intervals come from a bootstrap of the residuals, paired by size and seed. They "
-                "hold within this ladder, and say nothing of larger models. They are too narrow if a size lies off the "
-                "line in every seed, or if a seed favours one family at every size."
+                "the family. The 95% intervals come from a bootstrap of the residuals by size and by seed, paired "
+                "across families. They hold within this ladder, and say nothing of larger models."
             ),
         ]
         if ladder.surfaces:

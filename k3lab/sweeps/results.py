@@ -92,7 +92,7 @@ class Results:
         losses = {arm: [own[cell].final[metric] for cell in cells] for arm, own in runs.items()}
         if not cells or min(len(set(budgets)) for budgets in flops.values()) < scaling.MIN_BUDGETS:
             return None
-        laws = scaling.fit_power_laws({arm: (flops[arm], losses[arm]) for arm in runs})
+        laws = scaling.fit_power_laws({arm: (flops[arm], losses[arm]) for arm in runs}, cells=cells)
         low, high = max(map(min, flops.values())), min(map(max, flops.values()))
         middle, level = geometric_mean([low, high]), corrected_level(len(self.arms) - 1)
         multipliers = {
@@ -107,7 +107,8 @@ class Results:
         for arm, own in runs.items():
             points = [(own[cell].trial.active_parameters, own[cell].trial.tokens) for cell in cells]
             if len(set(points)) >= scaling.MIN_SURFACE_POINTS:
-                surfaces[arm] = scaling.fit_surface([n for n, _ in points], [d for _, d in points], losses[arm])
+                parameters, tokens = zip(*points, strict=True)
+                surfaces[arm] = scaling.fit_surface(parameters, tokens, losses[arm], cells=cells)
         return Ladder(laws, (middle, high), multipliers, surfaces)
 
 

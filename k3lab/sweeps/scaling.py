@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from scipy import optimize
 
 from k3lab.errors import UserError
+from k3lab.sweeps.resampling import Cell, cells_of, resample
 from k3lab.sweeps.statistics import LEVEL, Estimate
 
 MIN_BUDGETS = 3  # Two points fit any power law.
@@ -42,23 +43,26 @@ class Surface:
     doubt: str  # Why these runs cannot tell the two exponents apart; empty if they can.
 
 
-def fit_power_laws(families: Mapping[str, tuple[ArrayLike, ArrayLike]], resamples: int = 4000) -> dict[str, PowerLaw]:
+def fit_power_laws(
+    families: Mapping[str, tuple[ArrayLike, ArrayLike]], resamples: int = 4000, cells: Sequence[Cell] | None = None
+) -> dict[str, PowerLaw]:
     """Least squares in log–log, for families given as (compute, loss) of equally many runs.
 
-    The runs at one index are taken to share a size and a seed. Their residuals are resampled together, so noise that
-    the families have in common cancels in `compute_multiplier`.
+    The runs at one index share a size and a seed, which `cells` names. Without it, runs of equal compute share a size,
+    and each size has its seeds in the same order. The families' residuals are resampled together, so noise that they
+    have in common cancels in `compute_multiplier`.
     """
     logs = {name: (_logs(compute, "compute"), _logs(loss, "loss")) for name, (compute, loss) in families.items()}
     lengths = {len(values) for pair in logs.values() for values in pair}
     if len(lengths) != 1 or any(len(np.unique(x)) < MIN_BUDGETS for x, _ in logs.values()):
         raise UserError(f"a power law needs {MIN_BUDGETS} budgets or more, and as many runs in every family")
-    picks, scales = _resampling(lengths.pop(), 2, resamples)
+    cells = _checked(cells, next(iter(logs.values()))[0].tolist(), MIN_BUDGETS)
     laws = {}
     for name, (x, y) in logs.items():
         design = np.stack([np.ones_like(x), -x], axis=1)
         solver = np.linalg.pinv(design)
         best = solver @ y
-        draws = best + ((y - design @ best)[picks] * scales) @ solver.T
+        draws = best + resample(y - design @ best, cells, len(best), resamples) @ solver.T
         laws[name] = PowerLaw(math.exp(best[0]), _interval(best[1], draws[:, 1]), draws)
     return laws
 
@@ -82,17 +86,24 @@ def compute_multiplier(law: PowerLaw, baseline: PowerLaw, compute: float, level:
         return Estimate(*np.exp([logs.value, logs.low, logs.high]).tolist())
 
 
-def fit_surface(parameters: ArrayLike, tokens: ArrayLike, losses: ArrayLike, resamples: int = 200) -> Surface:
+def fit_surface(
+    parameters: ArrayLike,
+    tokens: ArrayLike,
+    losses: ArrayLike,
+    resamples: int = 200,
+    cells: Sequence[Cell] | None = None,
+) -> Surface:
     """Minimises the summed Huber loss of log residuals from many starts. A mean would stop the optimiser early."""
     n, d, y = _logs(parameters, "parameters"), _logs(tokens, "tokens"), _logs(losses, "loss")
     if len(set(zip(n, d, strict=True))) < MIN_SURFACE_POINTS:
         raise UserError(f"separate exponents need {MIN_SURFACE_POINTS} or more pairs of parameters and tokens")
+    cells = _checked(cells, list(zip(n, d, strict=True)), MIN_SURFACE_POINTS)
     n, d = n - n.mean(), d - d.mean()
     best = _best_surface(n, d, y, starts=len(_STARTING_EXPONENTS) ** 2)
     fitted = np.log(_terms(best, n, d) @ best[:3])
-    picks, scales = _resampling(len(y), len(best), resamples)
+    noises = resample(y - fitted, cells, len(best), resamples)
     # Each resample searches afresh: one that began at `best` would stay near it in a flat valley.
-    draws = np.array([_best_surface(n, d, fitted + noise, starts=1) for noise in (y - fitted)[picks] * scales])
+    draws = np.array([_best_surface(n, d, fitted + noise, starts=1) for noise in noises])
     floor, alpha, beta = (_interval(best[index], draws[:, index]) for index in (0, 3, 4))
     return Surface(floor, alpha, beta, _doubt(n, d, (alpha, beta)))
 
@@ -135,15 +146,12 @@ def _doubt(n: np.ndarray, d: np.ndarray, exponents: tuple[Estimate, Estimate]) -
     return ""
 
 
-def _resampling(runs: int, fitted: int, resamples: int) -> tuple[np.ndarray, np.ndarray]:
-    """Which residuals each resample draws, and by how much it scales them.
-
-    Residuals are smaller than the noise, and with few runs they say little of its size. The chi-squared scale allows
-    for both, as Student's t does; a plain bootstrap of five runs gives intervals that are much too narrow.
-    """
-    random = np.random.default_rng(0)
-    picks = random.integers(runs, size=(resamples, runs))
-    return picks, np.sqrt(runs / random.chisquare(runs - fitted, size=(resamples, 1)))
+def _checked(cells: Sequence[Cell] | None, sizes: Sequence[Hashable], fewest: int) -> Sequence[Cell]:
+    if cells is None:
+        return cells_of(sizes)
+    if not len(set(cells)) == len(cells) == len(sizes) or len({size for size, _ in cells}) < fewest:
+        raise UserError(f"cells needs a different size and seed for each run, and {fewest} sizes or more")
+    return cells
 
 
 def _interval(value: float, draws: np.ndarray, level: float = LEVEL) -> Estimate:

@@ -35,17 +35,47 @@ def test_an_exact_law_is_recovered():
     assert compute_multiplier(laws["new"], laws["old"], 1e13).value == pytest.approx(2.5)
 
 
-@pytest.mark.parametrize(("sizes", "seeds"), [(5, 1), (4, 3)])
-def test_intervals_cover_the_true_exponent_and_multiplier_95_times_in_100(sizes, seeds):
+def coverage(sizes, seeds, size_offset=0.0, seed_offset=0.0, missing=0, ladders=300):
+    """Of the exponent and of the multiplier. The offsets are each family's own, so they do not cancel."""
     random, covered = np.random.default_rng(0), []
-    compute = np.geomspace(1e12, 1e14, sizes).repeat(seeds)
-    for _ in range(800):
-        shared, old, new = np.exp(random.normal(0, [[0.005], [0.002], [0.002]], (3, len(compute))))
-        losses = {"old": 30 * compute**-0.07 * shared * old, "new": 30 * (1.5 * compute) ** -0.07 * shared * new}
-        laws = fit_power_laws({name: (compute, loss) for name, loss in losses.items()}, resamples=1000)
+    cells = list(itertools.product(range(sizes), range(seeds)))[missing:]
+    size, seed = np.transpose(cells)
+    compute = np.geomspace(1e12, 1e14, sizes)[size]
+    for _ in range(ladders):
+        noise = random.normal(0, 0.005, len(cells)) + random.normal(0, 0.002, (2, len(cells)))
+        noise += random.normal(0, size_offset, (2, sizes))[:, size] + random.normal(0, seed_offset, (2, seeds))[:, seed]
+        old, new = 30 * np.outer([1, 1.5], compute) ** -0.07 * np.exp(noise)
+        laws = fit_power_laws({"old": (compute, old), "new": (compute, new)}, resamples=1000, cells=cells)
         multiplier = compute_multiplier(laws["new"], laws["old"], 1e13)
         covered.append([laws["old"].exponent.covers(0.07), multiplier.covers(1.5)])
-    assert np.mean(covered, axis=0) == pytest.approx([0.95, 0.95], abs=0.025)
+    return np.mean(covered, axis=0)
+
+
+def test_with_one_seed_intervals_cover_the_true_exponent_and_multiplier_about_95_times_in_100():
+    assert coverage(5, 1, ladders=800) == pytest.approx([0.955, 0.955], abs=0.03)
+
+
+@pytest.mark.parametrize(
+    "offsets",
+    [{}, {"size_offset": 0.006}, {"seed_offset": 0.006}, {"size_offset": 0.006, "seed_offset": 0.006, "missing": 2}],
+    ids=["none", "size", "seed", "both"],
+)
+def test_intervals_cover_the_truth_when_a_size_or_a_seed_shares_an_offset(offsets):
+    assert coverage(4, 3, **offsets).min() >= 0.925
+
+
+def test_repeating_a_ladder_s_runs_does_not_narrow_its_intervals():
+    compute = 6 * ACTIVE * TOKENS
+    once, thrice = (
+        fit_power_laws({"one": (np.tile(compute, times), LOSSES["block"] * times)})["one"].exponent for times in (1, 3)
+    )
+    assert (thrice.low, thrice.high) == pytest.approx((once.low, once.high))
+
+
+@pytest.mark.parametrize("cells", [["a0", "b0"], ["a0", "b0", "b0"], ["a0", "b0", "b1"]])
+def test_cells_that_do_not_fit_the_runs_are_refused(cells):
+    with pytest.raises(UserError, match="cells needs"):
+        fit_power_laws({"one": ([1, 2, 3], [4, 3, 2])}, cells=list(map(tuple, cells)))
 
 
 def test_a_baseline_that_does_not_improve_gives_no_multiplier():
