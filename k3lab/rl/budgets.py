@@ -1,9 +1,12 @@
 """Each problem's base budget b₀: estimated once from the cold-start model, and frozen."""
 
 import json
+import shutil
 import statistics
 import zlib
-from dataclasses import dataclass, field
+from collections import ChainMap
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -16,9 +19,11 @@ from k3lab.rl.problems import Problems
 from k3lab.rl.ranks import Ranks
 from k3lab.rl.sampler import Sampler
 from k3lab.rl.tasks import Problem
+from k3lab.rl.tasks.base import digest
 from k3lab.rl.trajectories import Group, derive_seed
 
 FILE = "budgets.json"
+JOURNAL = ".budgets-so-far"
 
 
 class Budget(NamedTuple):
@@ -39,16 +44,30 @@ class Budgets:
         both = [*problems.of("train"), *problems.of("test")]
         return [(name, problem) for name, problem in both if problem.id not in self.by_task.get(name, {})]
 
-    def estimate_missing(self, sampler: Sampler, problems: Problems, config: BudgetConfig, ranks: Ranks) -> None:
-        """From the sampler's model as it is now, asked for the greatest effort. Every rank must call this."""
+    def estimate_missing(
+        self, sampler: Sampler, problems: Problems, config: BudgetConfig, ranks: Ranks, folder: Path | None = None
+    ) -> None:
+        """From the sampler's model as it is now, asked for the greatest effort. Every rank must call this.
+
+        Each estimate is noted in `folder` as it is made, until `save`, so an interrupted call goes on where it was.
+        """
+        if not (missing := self.missing(problems)):
+            return
+        journal = _Journal(folder / JOURNAL, _conditions(sampler, config), ranks.rank) if folder else None
+        noted = ChainMap(*ranks.gather(journal.read() if journal else {}))
         groups = (
             Group(name, problems.tasks[name], problem, "max", _seed(problem)).with_members(config.samples)
-            for name, problem in ranks.share(self.missing(problems))
+            for name, problem in ranks.share(item for item in missing if (item[0], item[1].id) not in noted)
         )
         sampler.begin(0)
-        own = [(group.name, group.problem.id, _estimate(group, sampler, config)) for group in sampler.play(groups)]
-        for name, problem_id, budget in sorted(item for rank in ranks.gather(own) for item in rank):
-            self.by_task.setdefault(name, {})[problem_id] = budget
+        own = {}
+        for group in sampler.play(groups):
+            budget = own[group.name, group.problem.id] = _estimate(group, sampler, config)
+            if journal and budget:  # A problem whose samples were lost gets another try.
+                journal.note(group.name, group.problem.id, budget)
+        found = ChainMap(*ranks.gather(own), noted)
+        for name, problem_id in sorted((name, problem.id) for name, problem in missing):
+            self.by_task.setdefault(name, {})[problem_id] = found[name, problem_id]
 
     def to_json(self) -> str:
         plain = {
@@ -71,6 +90,8 @@ class Budgets:
 
     def save(self, folder: Path) -> None:
         write_atomically(folder / FILE, self.to_json())
+        if (folder / JOURNAL).is_dir():
+            shutil.rmtree(folder / JOURNAL)
 
     @classmethod
     def load(cls, folder: Path) -> Self:
@@ -84,6 +105,36 @@ class Budgets:
                 f"cannot read the budgets in {folder / FILE} ({type(error).__name__}: {error}). Without that file, "
                 "they are estimated again"
             ) from error
+
+
+@dataclass(frozen=True)
+class _Journal:
+    """A file for each rank, with a line for each estimate."""
+
+    folder: Path
+    conditions: str
+    rank: int
+
+    def read(self) -> dict[tuple[str, str], Budget | None]:
+        """What any rank has noted under the same conditions."""
+        noted: dict[tuple[str, str], Budget | None] = {}
+        for path in self.folder.glob(f"{self.conditions}-*.jsonl"):
+            for line in path.read_bytes().splitlines():
+                with suppress(ValueError):  # The interruption may have cut it short.
+                    name, problem_id, tokens, response_tokens = json.loads(line)
+                    noted[name, problem_id] = Budget(tokens, response_tokens)
+        return noted
+
+    def note(self, name: str, problem_id: str, budget: Budget) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with (self.folder / f"{self.conditions}-{self.rank}.jsonl").open("a") as file:
+            file.write("\n" + json.dumps([name, problem_id, *budget]))  # Never on the end of a line cut short.
+
+
+def _conditions(sampler: Sampler, config: BudgetConfig) -> str:
+    """Differs for other weights or settings, so that a model which was trained further inherits no estimate."""
+    some = [weight.detach().flatten()[:: 1 + weight.numel() // 16].tolist() for weight in sampler.model.parameters()]
+    return digest([some, asdict(config), sampler.config.temperature, sampler.config.max_tokens, sampler.seq_len])
 
 
 def _seed(problem: Problem) -> int:

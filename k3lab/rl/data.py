@@ -109,11 +109,11 @@ class RolloutDataModule(LightningDataModule):
         self.lost = Counter(state_dict["lost"] if self.ranks.rank == 0 else {})
 
     def _iterate(self) -> list[RolloutBatch]:
-        trainer = self.trainer
+        trainer, folder = self.trainer, Path(self.trainer.default_root_dir)
         if trainer.global_step == 0 and self.needs_budgets:
-            self.budgets.estimate_missing(self.sampler, self.problems, self.budget_config, self.ranks)
+            self.budgets.estimate_missing(self.sampler, self.problems, self.budget_config, self.ranks, folder)
         if trainer.global_step == 0 and trainer.is_global_zero and self.budgets.by_task:
-            self.budgets.save(Path(trainer.default_root_dir))  # Even if unused here: a later stage inherits them.
+            self.budgets.save(folder)  # Even if unused here: a later stage inherits them.
 
         self.scored, self.verdicts = [], Counter()
         for group in self.queue.collect(trainer.global_step):

@@ -102,7 +102,7 @@ def store_budgets(recipe: Recipe, sampler: Sampler, problems: Problems, ranks: R
     """After a cold start. Returns the seconds that it took."""
     budgets, started = Budgets(), time.monotonic()
     count = len(budgets.missing(problems))
-    budgets.estimate_missing(sampler, problems, recipe.budgets, ranks)
+    budgets.estimate_missing(sampler, problems, recipe.budgets, ranks, recipe.run.dir)
     if ranks.rank == 0:
         budgets.save(recipe.run.dir)
     seconds = time.monotonic() - started
