@@ -48,7 +48,10 @@ def hold_tournament(
         return {}
     shares: list[float | None] = [None] * len(members)
     if not isinstance(context := sampler.opening(group), Lost):
-        candidates = [Candidate(member.response, len(sampler.tokenizer.encode(member.response))) for member in members]
+        candidates = [
+            Candidate(member.response, len(sampler.tokenizer.encode(member.response)), member.cut_off)
+            for member in members
+        ]
         standings = judge.play(context.messages, candidates, (budget and budget.response_tokens) or None)
         shares = list(standings.rewards)
         counts.update(standings.counts)

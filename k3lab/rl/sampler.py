@@ -93,7 +93,7 @@ class Sampler:
                     (generation, group, member, reply, self._guard.step(member.environment, reply.message))
                 )
             else:  # cut off, or malformed
-                self._end(member, 0.0)
+                self._end(member, None)
         for generation, group, member, reply, pending in answering:
             self._follow(generation, group, member, reply, pending.result())
         return [group for group in touched if group.finished]
@@ -169,7 +169,7 @@ class Sampler:
         if isinstance(step, Lost):
             return self._end(member, step)
         if step.reward is not None or member.turns >= group.task.max_turns:
-            return self._end(member, float(step.reward or 0))
+            return self._end(member, step.reward)
         more = self._encode(step.context, group) if step.context else self._encode_observations(step, reply, group)
         if isinstance(more, Lost):
             return self._end(member, more)
@@ -179,7 +179,7 @@ class Sampler:
             member.segments[-1].sequence = member.segments[-1].sequence.then(more)
         member.reply_start = len(member.segments[-1].sequence.ids)
         if self._allowance(member) < 1:
-            return self._end(member, 0.0)
+            return self._end(member, None)
         if step.context:
             return self._submit(group, member)
         generation = self.engine.follow_up(generation, more, self._sampling(member), keep=True)
@@ -210,11 +210,12 @@ class Sampler:
             log.warning("A sample of %s is lost: %s", group.problem.id, detail)
         return Lost(kind, detail)
 
-    def _end(self, member: Trajectory, outcome: float | Lost) -> None:
+    def _end(self, member: Trajectory, outcome: float | Lost | None) -> None:
+        """None is for an episode that was cut off."""
         if isinstance(outcome, Lost):
             member.lost = outcome.kind
         else:
-            member.reward = outcome
+            member.reward, member.cut_off = outcome or 0.0, outcome is None
         if member.environment is not None:
             member.environment.close()
             member.environment = None

@@ -36,6 +36,7 @@ class Trajectory:
     response: str = ""  # What the latest reply shows the user.
     reward: float | None = None  # The task's own, once the episode is over.
     lost: str | None = None  # Why there will be none.
+    cut_off: bool = False  # It ended before the environment gave a reward.
     environment: Environment | None = None  # While the episode lasts.
 
     @property

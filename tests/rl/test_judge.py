@@ -2,6 +2,7 @@ import base64
 import json
 import re
 import threading
+from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -13,8 +14,10 @@ from k3lab.errors import UserError
 from k3lab.model import K3, huggingface
 from k3lab.rl.judge import Candidate, JudgeConfig, Tournament
 from k3lab.rl.judge.rubric import Comparison, MalformedVerdict
+from k3lab.rl.rewards import hold_tournament
 from k3lab.rl.tasks import Media, Message
 from tests.model.helpers import toy_config
+from tests.rl.helpers import Coin, played, sampler_of
 
 REQUEST = [Message("user", ["Name a big number."])]
 
@@ -77,7 +80,7 @@ def tournament(server, **settings):
 def test_the_reward_is_the_share_of_wins_and_a_repeated_answer_is_judged_once(server):
     standings = tournament(server).play(REQUEST, candidates("1", "7", "3", "3"))
     assert standings.rewards == [0, 1, 0.5, 0.5]
-    assert standings.counts == {"comparisons": 12, "too_long": 0, "malformed": 0, "failed": 0}
+    assert standings.counts == {"comparisons": 12, "cut_off": 0, "too_long": 0, "malformed": 0, "failed": 0}
     assert len(server.requests) == 6
 
 
@@ -92,6 +95,23 @@ def test_an_answer_past_sigma_loses_unseen_and_two_such_draw(server):
     assert standings.rewards == pytest.approx([2 / 3, 1, 1 / 6, 1 / 6])
     assert (standings.counts["too_long"], len(server.requests)) == (10, 2)
     assert tournament(server, sigma=None).play(REQUEST, group, reference_length=2).rewards[2] == 1
+
+
+def test_a_candidate_that_was_cut_off_is_not_judged_and_wins_nothing(server):
+    group = [*candidates("1", "2", "3.0000"), Candidate("9", 1, cut_off=True), Candidate("", 0, cut_off=True)]
+    standings = tournament(server, sigma=2).play(REQUEST, group, reference_length=2)
+    assert standings.rewards == [0.75, 1, 0.5, 0, 0]
+    assert (standings.counts["cut_off"], standings.counts["too_long"], len(server.requests)) == (14, 4, 2)
+
+
+@pytest.mark.parametrize(("max_tokens", "cut_off"), [(3, True), (60, False)])
+def test_a_reply_that_runs_out_of_tokens_earns_no_share(cold_start, max_tokens, cut_off):
+    sampler, task = sampler_of(cold_start, max_tokens=max_tokens, temperature=0.01), Coin()
+    task.judge = Tournament(JudgeConfig(function="json.dumps"))
+    group = played(sampler, task, size=2)
+    for member in group.members:
+        member.response = "x"  # Equal texts draw, without a verdict.
+    assert list(hold_tournament(group, None, sampler, Counter()).values()) == [0 if cut_off else 0.5] * 2
 
 
 def test_a_malformed_verdict_is_counted_and_never_scored(server, caplog):

@@ -20,11 +20,12 @@ REPORTS_PER_KIND = 3
 class Candidate(NamedTuple):
     text: str  # What a reader would see: no thinking.
     length: int  # In tokens.
+    cut_off: bool = False  # It never came to an answer.
 
 
 class Standings(NamedTuple):
     rewards: list[float | None]  # Each candidate's share of wins; None if none of its comparisons was decided.
-    counts: Counter[str]  # Of "comparisons", and of those that were "too_long", "malformed" or "failed".
+    counts: Counter[str]  # Of "comparisons", and of those that were "cut_off", "too_long", "malformed" or "failed".
 
 
 class Tournament:
@@ -35,19 +36,28 @@ class Tournament:
     def play(
         self, request: Sequence[Message], candidates: Sequence[Candidate], reference_length: float | None = None
     ) -> Standings:
-        """`reference_length` is ℓ₀. A comparison without a valid verdict counts for neither side."""
+        """`reference_length` is ℓ₀. A comparison without a valid verdict counts for neither side.
+
+        A candidate that was cut off is not judged and wins nothing, even against another.
+        """
         limit = self.config.sigma * reference_length if self.config.sigma and reference_length else float("inf")
         too_long = [candidate.length > limit for candidate in candidates]
         pairs = list(permutations(range(len(candidates)), 2))
+        whole = {(a, b) for a, b in pairs if not (candidates[a].cut_off or candidates[b].cut_off)}
+        judged = [(a, b) for a, b in pairs if (a, b) in whole and not (too_long[a] or too_long[b])]
         # The judge sees two texts once in each order, however often the group repeats them.
-        texts = {(a, b): (candidates[a].text, candidates[b].text) for a, b in pairs if not (too_long[a] or too_long[b])}
+        texts = {(a, b): (candidates[a].text, candidates[b].text) for a, b in judged}
         verdicts = self._verdicts(request, [*dict.fromkeys(pair for pair in texts.values() if pair[0] != pair[1])])
 
-        counts = Counter(comparisons=len(pairs), too_long=len(pairs) - len(texts), malformed=0, failed=0)
+        counts = Counter(comparisons=len(pairs), too_long=len(whole) - len(texts), malformed=0, failed=0)
+        counts["cut_off"] = len(pairs) - len(whole)
         scores: list[list[float]] = [[] for _ in candidates]
         for a, b in pairs:
             score = verdicts.get(texts[a, b], 0.5) if (a, b) in texts else (1 + too_long[b] - too_long[a]) / 2
-            if isinstance(score, str):
+            if (a, b) not in whole:
+                scores[a].append(float(not candidates[a].cut_off))
+                scores[b].append(float(not candidates[b].cut_off))
+            elif isinstance(score, str):
                 counts[score] += 1
             else:
                 scores[a].append(score)
