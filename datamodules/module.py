@@ -12,6 +12,7 @@ from typing import Any
 
 import torch.distributed as dist
 from lightning.pytorch import LightningDataModule
+from lightning.pytorch.strategies import ModelParallelStrategy
 from PIL import Image
 
 from k3lab.datamodules.batch import Batch
@@ -137,17 +138,18 @@ class PackedDataModule(LightningDataModule):
 
     def data_rank(self) -> tuple[int, int]:
         """This process's number among those that read different data, and how many those are."""
+        if self.trainer is not None and isinstance(self.trainer.strategy, ModelParallelStrategy):
+            sampler = self.trainer.strategy.distributed_sampler_kwargs
+            return sampler["rank"], sampler["num_replicas"]
         return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
 
     def train_dataloader(self) -> BatchLoader:
         """Each iteration continues after the last batch that was consumed."""
-        if self.trainer is not None and self.trainer.world_size > 1:
-            return BatchLoader(lambda: failing_together(self._training_batches()))
-        return BatchLoader(self._training_batches)
+        return self._loader(self._training_batches)
 
     def val_dataloader(self) -> BatchLoader | list[BatchLoader]:
         """Each sample once over all ranks. To even out the ranks, a last batch may be all padding."""
-        return BatchLoader(self.validation_batches) if self.config.sources("val") else []
+        return self._loader(self.validation_batches) if self.config.sources("val") else []
 
     def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
         # Lightning fetches a batch ahead, so only now is this one certain to be trained on.
@@ -179,6 +181,12 @@ class PackedDataModule(LightningDataModule):
         if state_dict.get("format") != STATE_FORMAT:
             raise DataError(f"the data position has format {state_dict.get('format')}, and this reads {STATE_FORMAT}")
         self._loaded, self._position = state_dict, None
+
+    def _loader(self, batches: Callable[[], Generator[Batch, None, None]]) -> BatchLoader:
+        if self.trainer is None or self.trainer.world_size == 1:
+            return BatchLoader(batches)
+        group: Any = dist.new_group(backend="gloo")  # on the CPU, so that agreeing never waits for a GPU
+        return BatchLoader(lambda: failing_together(batches(), group))
 
     def _shards(self, split: str) -> dict[str, list[str]]:
         return {name: resolve(source.patterns, split) for name, source in self.config.sources(split).items()}
@@ -220,8 +228,8 @@ class PackedDataModule(LightningDataModule):
             return {}
         if ranks == planner.ranks and own["fingerprint"] == fingerprint:
             return own
-        if planner.rank == 0:
-            change = f"with {ranks} ranks, and there are now {planner.ranks}"
+        if not dist.is_initialized() or dist.get_rank() == 0:
+            change = f"with {ranks} data ranks, and there are now {planner.ranks}"
             log.warning(
                 "The data position was saved %s. Every source starts its next pass, in a new order.",
                 change if ranks != planner.ranks else "with other shards or data settings",

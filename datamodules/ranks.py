@@ -2,7 +2,6 @@
 
 from collections.abc import Generator, Iterator
 from contextlib import closing
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -15,20 +14,22 @@ class DataErrorOnEveryRank(DataError):
     """All ranks raise it at the same batch."""
 
 
-def failing_together(batches: Generator[Batch, None, None]) -> Iterator[Batch]:
-    """The same endless batches. The ranks must take them in step, as they do under a Trainer."""
-    group: Any = dist.new_group(backend="gloo")  # on the CPU, so that agreeing never waits for a GPU
+def failing_together(batches: Generator[Batch, None, None], group: dist.ProcessGroup) -> Iterator[Batch]:
+    """The same batches. The ranks must have equally many and take them in step, as they do under a Trainer."""
     with closing(batches):
         while True:
             batch, problem = None, None
             try:
-                batch = next(batches)
+                batch = next(batches, None)
             except DataError as error:
                 problem = str(error)
-            failures = torch.tensor(int(batch is None))
-            dist.all_reduce(failures, group=group)
-            if batch is None or failures:
-                problems = [problem] * dist.get_world_size()
-                dist.all_gather_object(problems, problem, group=group)
-                raise DataErrorOnEveryRank(next(filter(None, problems)))
+            with torch.inference_mode(False):  # Gloo writes its results from a thread outside inference mode.
+                failures = torch.tensor(int(problem is not None))
+                dist.all_reduce(failures, group=group)
+                if failures:
+                    problems = [problem] * dist.get_world_size()
+                    dist.all_gather_object(problems, problem, group=group)
+                    raise DataErrorOnEveryRank(next(filter(None, problems)))
+            if batch is None:
+                return
             yield batch

@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from k3lab.checkpoints import KEY, RECIPE_KEY, read_checkpoint, read_newest_checkpoint
+from k3lab.checkpoints import KEY, RECIPE_KEY, is_checkpoint, newest_whole_checkpoint, read_checkpoint
 from k3lab.datamodules import Tokenizer
 from k3lab.errors import UserError
 from k3lab.inference import Engine
 from k3lab.model import K3, ModelConfig, huggingface
 from k3lab.model.huggingface.tensors import ALWAYS_FLOAT32
+from k3lab.model.stored import Weights, whole
 from k3lab.ops.microscaling.reference import MXFP4, rounded
 from k3lab.vision import ImageProcessor
 
@@ -25,10 +25,11 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Pretrained:
     config: ModelConfig
-    state_dict: dict[str, Tensor]
+    state_dict: Weights
     tokenizer: Tokenizer | None
     image_processor: ImageProcessor | None
     recipe: dict[str, Any] | None = None  # As plain values, if `fit` saved the model.
+    path: Path | None = None  # The checkpoint or the Hugging Face folder that it was read from.
 
     def build(self, dtype: torch.dtype = torch.float32) -> K3:
         with torch.random.fork_rng(devices=[]):
@@ -36,7 +37,7 @@ class Pretrained:
         for name, param in model.named_parameters():
             if name.endswith(ALWAYS_FLOAT32):
                 param.data = param.data.to(torch.promote_types(dtype, torch.float32))
-        state = dict(self.state_dict)
+        state = {name: whole(tensor) for name, tensor in self.state_dict.items()}
         if self.config.expert_quantization and dtype.itemsize < 4:
             # Rounding the master weights to `dtype` first would move some of them to another MXFP4 value.
             state |= {name: rounded(tensor, MXFP4) for name, tensor in state.items() if ".ffn.experts." in name}
@@ -49,12 +50,12 @@ def load(path: str | PathLike[str], *, dtype: torch.dtype = torch.float32, trust
     return read_pretrained(path, trust_code).build(dtype)
 
 
-def load_engine(path: str | PathLike[str], *, trust_code: bool = False) -> Engine:
-    """An engine that generates with the model at `path`, on a CUDA GPU if there is one."""
+def load_engine(path: str | PathLike[str], *, trust_code: bool = False, **settings: Any) -> Engine:
+    """An engine that generates with the model at `path`, on a CUDA GPU if there is one. `settings` are its own."""
     pretrained = read_pretrained(path, trust_code)
     tokenizer = require_tokenizer(pretrained, path)
     model = pretrained.build().to("cuda" if torch.cuda.is_available() else "cpu")
-    return Engine(model, tokenizer, pretrained.image_processor)
+    return Engine(model, tokenizer, pretrained.image_processor, **settings)
 
 
 def require_tokenizer(pretrained: Pretrained, path: str | PathLike[str]) -> Tokenizer:
@@ -81,7 +82,7 @@ def export(
         out_dir.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=out_dir.parent, prefix=f".{out_dir.name}-") as scratch:
             folder = Path(scratch) / "model"
-            huggingface.write_folder(pretrained.build(), folder, dtype)
+            huggingface.write_weights(pretrained.config, pretrained.state_dict, folder, dtype)
             if pretrained.tokenizer:
                 pretrained.tokenizer.save(folder / "tokenizer.json")
             if pretrained.image_processor:
@@ -91,7 +92,8 @@ def export(
         raise UserError(f"cannot write {out_dir}: {error}") from error
 
 
-def read_pretrained(path: str | PathLike[str], trust_code: bool = False) -> Pretrained:
+def read_pretrained(path: str | PathLike[str], trust_code: bool = False, *, verify: bool = True) -> Pretrained:
+    """The weights stay on the disk until they are used. `verify` first checks all of a checkpoint's checksums."""
     path = Path(path).expanduser()
     if _is_huggingface(path):
         config = huggingface.read_config(path)
@@ -101,8 +103,9 @@ def read_pretrained(path: str | PathLike[str], trust_code: bool = False) -> Pret
             huggingface.read_weights(path, config),
             Tokenizer.from_file(tokenizer) if tokenizer.exists() else None,
             ImageProcessor.from_pretrained(path) if preprocessor.exists() else None,
+            path=path,
         )
-    checkpoint = _read_any_checkpoint(path, verify=True)
+    found, checkpoint = _read_any_checkpoint(path, verify)
     ours = checkpoint[KEY]
     return Pretrained(
         _trusted(ModelConfig.from_dict(ours["model"]), path, trust_code),
@@ -110,6 +113,7 @@ def read_pretrained(path: str | PathLike[str], trust_code: bool = False) -> Pret
         Tokenizer.from_json(ours["tokenizer"]) if ours["tokenizer"] else None,
         ImageProcessor.from_dict(ours["image_processor"]) if ours["image_processor"] else None,
         checkpoint.get(RECIPE_KEY),
+        found,
     )
 
 
@@ -118,22 +122,23 @@ def read_config(path: str | PathLike[str], trust_code: bool = False) -> ModelCon
     path = Path(path).expanduser()
     if _is_huggingface(path):
         return huggingface.read_config(path)
-    return _trusted(ModelConfig.from_dict(_read_any_checkpoint(path, verify=False)[KEY]["model"]), path, trust_code)
+    _, checkpoint = _read_any_checkpoint(path, verify=False)
+    return _trusted(ModelConfig.from_dict(checkpoint[KEY]["model"]), path, trust_code)
 
 
 def _is_huggingface(path: Path) -> bool:
     return (path / "config.json").is_file()
 
 
-def _read_any_checkpoint(path: Path, verify: bool) -> dict[str, Any]:
-    if path.is_file():
+def _read_any_checkpoint(path: Path, verify: bool) -> tuple[Path, dict[str, Any]]:
+    if is_checkpoint(path):
         if path.suffix in (".safetensors", ".json", ".yaml"):
             raise UserError(f"{path} is only part of a model; name the folder that holds it")
-        return read_checkpoint(path, verify)
+        return path, read_checkpoint(path, verify)
     if (path / "checkpoints").is_dir() or (path / "recipe.yaml").exists():
-        return read_newest_checkpoint(path, verify)
+        return newest_whole_checkpoint(path, verify)
     if path.name == "checkpoints" and path.is_dir():
-        raise UserError(f"{path} holds a run's checkpoints; name the folder above it, or one of its files")
+        raise UserError(f"{path} holds a run's checkpoints; name the folder above it, or one of them")
     problem = "has neither checkpoints/ nor config.json" if path.exists() else "does not exist"
     raise UserError(f"{path} {problem}; a model is a run folder, a checkpoint, or a folder in the Hugging Face layout")
 

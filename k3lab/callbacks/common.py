@@ -1,18 +1,33 @@
 """What the callbacks share: when to log, and where pictures go."""
 
+import logging
 from pathlib import Path
 
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 from matplotlib.figure import Figure
 
 from k3lab.errors import UserError
 from k3lab.modules import TextModule
+from k3lab.parallel.strategy import ShardedStrategy
+
+log = logging.getLogger(__name__)
 
 
 def k3_module(module: LightningModule) -> TextModule:
     if not isinstance(module, TextModule):
         raise UserError(f"k3lab's callbacks watch a TextModule or VisionLanguageModule, not {type(module).__name__}")
     return module
+
+
+def has_whole_model(callback: Callback, trainer: Trainer) -> bool:
+    """If not, say that `callback`, which runs the model by itself, does nothing."""
+    if not isinstance(trainer.strategy, ShardedStrategy):
+        return True
+    if trainer.is_global_zero:
+        log.warning(
+            "%s is off: it needs the whole model on one rank, and this one is divided.", type(callback).__name__
+        )
+    return False
 
 
 def ends_step(trainer: Trainer, batch_idx: int) -> bool:

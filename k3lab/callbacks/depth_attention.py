@@ -1,5 +1,6 @@
 """Which earlier results each sublayer reads."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,11 +24,14 @@ class DepthAttention(Callback):
     def on_validation_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        model = k3_module(pl_module).model
-        if batch_idx > 0 or not trainer.is_global_zero or model.config.attn_res_num_blocks is None:
+        model, placement = k3_module(pl_module).model, k3_module(pl_module).placement
+        takes_part = trainer.is_global_zero or placement.layout.splits_the_model
+        if batch_idx > 0 or not takes_part or model.config.attn_res_num_blocks is None:
             return
         with trainer.precision_plugin.forward_context():
-            weights = depth_map(model, batch).numpy()
+            weights = placement.run(partial(depth_map, model, batch)).numpy()
+        if not trainer.is_global_zero:
+            return
         np.savetxt(output_path(trainer, "depth_attention.csv"), weights, fmt="%.5f", delimiter=",")
 
         sites = [f"{layer} {part}" for layer in range(len(weights) // 2) for part in ("mixer", "ffn")]

@@ -26,10 +26,11 @@ class Health(Callback):
         self._figures: dict[str, Tensor] = {}
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Batch, batch_idx: int) -> None:
-        if ends_step(trainer, batch_idx) and k3_module(pl_module).is_logged(trainer.global_step + 1):
-            for index, sublayer in enumerate(k3_module(pl_module).model.backbone.sublayers):
+        module = k3_module(pl_module)
+        if ends_step(trainer, batch_idx) and module.is_logged(trainer.global_step + 1):
+            for index, sublayer in enumerate(module.model.backbone.sublayers):
                 name = f"{index // 2}.{('mixer', 'ffn')[index % 2]}"
-                hook = partial(self._measure, name, batch.token_mask.flatten())
+                hook = partial(self._measure, name, module.placement.own_tokens(batch.token_mask))
                 self._hooks.enter_context(sublayer.register_forward_hook(hook))
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
@@ -49,15 +50,15 @@ class Health(Callback):
         if module.last_step is not None and module.last_step.max_logits is not None:
             figures["max_attention_logit"] = module.last_step.max_logits.max().float()
 
-        gradients = defaultdict(list)
+        parts = defaultdict(list)
         for name, param in module.model.named_parameters():
             if param.grad is not None:
                 # A sublayer's part includes the site through which it reads.
                 path = name.removeprefix("backbone.").split(".")
                 part = ".".join(path[1:3]) if path[0] == "layers" else path[0]
-                gradients[part.removesuffix("_site")].append(param.grad)
-        for part, tensors in gradients.items():
-            figures[f"grad_norm/{part}"] = torch.nn.utils.get_total_norm(tensors).float()
+                parts[part.removesuffix("_site")].append(param)
+        for part, norm in zip(parts, module.placement.norms(list(parts.values())), strict=True):
+            figures[f"grad_norm/{part}"] = norm.float()
         values = torch.stack(list(figures.values())).tolist()
         module.log_reduced({f"health/{name}": value for name, value in zip(figures, values, strict=True)})
 

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from k3lab.callbacks.common import k3_module
+from k3lab.callbacks.common import has_whole_model, k3_module
 from k3lab.datamodules import DataError, PackedDataModule, Source, Tokenizer
 from k3lab.datamodules.builtin import resolve
 from k3lab.datamodules.documents import Document
@@ -89,6 +89,8 @@ class Recall(Callback):
         self._data, self._filler = data, filler_from(data, "val")
         self._lengths = [round(multiple * data.config.seq_len) for multiple in self.multiples]
         _require_room(min(self._lengths))
+        if not has_whole_model(self, trainer):
+            self._lengths = []
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.state.fn == "fit" and trainer.global_step < trainer.max_steps and not trainer.should_stop:

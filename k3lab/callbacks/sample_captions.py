@@ -16,7 +16,7 @@ from rich.console import Group
 from rich.style import Style
 from rich.text import Text
 
-from k3lab.callbacks.common import k3_module, output_path, save_figure
+from k3lab.callbacks.common import has_whole_model, k3_module, output_path, save_figure
 from k3lab.datamodules import CaptionedImage, PackedDataModule, encode_prompt
 from k3lab.errors import UserError
 from k3lab.inference import Engine, Sampling
@@ -58,8 +58,8 @@ class SampleCaptions(Callback):
         data = trainer.datamodule  # type: ignore[attr-defined]
         if not isinstance(data, PackedDataModule):
             raise UserError("SampleCaptions takes its pictures from a PackedDataModule; pass one as the datamodule")
-        self._data = data
-        self._samples = data.val_samples(self.num_samples) if data.image_processor else []
+        self._data, can_caption = data, data.image_processor and has_whole_model(self, trainer)
+        self._samples = data.val_samples(self.num_samples) if can_caption else []
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not self._samples or trainer.sanity_checking:

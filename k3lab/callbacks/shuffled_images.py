@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -35,8 +36,17 @@ class ShuffledImages(Callback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        model = k3_module(pl_module).model
-        if batch.pixel_values is None or batch.grid_thws is None or model.vision is None:
+        model, placement = k3_module(pl_module).model, k3_module(pl_module).placement
+
+        def losses_of(batch: Batch) -> Tensor:
+            with trainer.precision_plugin.forward_context():
+                return placement.run(partial(losses_by_token, model, batch))
+
+        if model.vision is None:
+            return
+        if batch.pixel_values is None or batch.grid_thws is None:
+            if placement.layout.splits_the_model:
+                losses_of(batch)  # The ranks with pictures need this one's part of the model.
             return
         # A picture's first placeholder tells its document.
         places = model.is_placeholder(batch.input_ids.flatten().cpu()).nonzero()[:, 0]
@@ -45,9 +55,9 @@ class ShuffledImages(Callback):
 
         pictures = batch.pixel_values.split(batch.grid_thws.prod(-1).tolist())
         partners = _partners(pictures, batch.grid_thws, documents.tolist())
-        shuffled = replace(batch, pixel_values=torch.cat([pictures[partner] for partner in partners]))
-        with trainer.precision_plugin.forward_context():
-            shuffled_losses = losses_by_token(model, shuffled)
+        shuffled_losses = losses_of(replace(batch, pixel_values=torch.cat([pictures[partner] for partner in partners])))
+        if not placement.speaks_for_its_batch:
+            return
 
         traded = torch.tensor([partner != index for index, partner in enumerate(partners)])
         compared = torch.zeros(len(batch.document_offsets) - 1, dtype=torch.bool).index_fill(0, documents[traded], True)

@@ -24,9 +24,9 @@ class _Spent:
 class Spending(Callback):
     """Logs running totals under `spent/`, on logged steps and at validations. They carry over when a run resumes.
 
-    `tokens` has no padding. `flops` is rank 0's times the ranks. `seconds` leaves out validation, saving, and a
-    process's first step, which compiles. `passes` is over the source that has been repeated most, and is 0 until one
-    has been read to its end, since only that shows its size.
+    `tokens` has no padding. `flops` is rank 0's batch's times the data ranks. `seconds` leaves out validation, saving,
+    and a process's first step, which compiles. `passes` is over the source that has been repeated most, and is 0 until
+    one has been read to its end, since only that shows its size.
     """
 
     def __init__(self) -> None:
@@ -40,7 +40,7 @@ class Spending(Callback):
         self._spent = _Spent(**state_dict)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._count_flops = TrainingFlops(k3_module(pl_module).model)
+        self._count_flops = TrainingFlops(k3_module(pl_module).placement.architecture)
         self._first_step = trainer.global_step + 1
         self._since: float | None = None
 
@@ -52,7 +52,7 @@ class Spending(Callback):
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Batch, batch_idx: int
     ) -> None:
         module, documents = k3_module(pl_module), Documents(batch.document_offsets, pl_module.device)
-        self._spent.flops += trainer.world_size * self._count_flops.of_batch(documents, batch.grid_thws)
+        self._spent.flops += module.placement.layout.data * self._count_flops.of_batch(documents, batch.grid_thws)
         if self._since is not None:
             now = time.perf_counter()
             self._spent.seconds, self._since = self._spent.seconds + now - self._since, now

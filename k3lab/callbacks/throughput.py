@@ -27,7 +27,9 @@ class Throughput(Callback):
         self.peak_tflops = peak_tflops
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._count_flops = TrainingFlops(k3_module(pl_module).model)
+        placement = k3_module(pl_module).placement
+        self._ranks_to_a_batch = placement.layout.context
+        self._count_flops = TrainingFlops(placement.architecture)
         self._peak = self.peak_tflops and self.peak_tflops * 1e12
         if self._peak is None and pl_module.device.type == "cuda":
             dtype = torch.bfloat16 if trainer.precision == "bf16-mixed" else torch.float32
@@ -74,6 +76,7 @@ class Throughput(Callback):
         seconds = self._working + self._waiting
         padding = torch.cat(self._padding).tolist()  # Each row's is a document of its own.
         flops = self._flops - sum(length * self._count_flops.per_token(length) for length in padding)
+        flops /= self._ranks_to_a_batch
         figures = {
             "throughput/tokens_per_s": self._tokens / seconds,
             "throughput/tflops": flops / seconds / 1e12,

@@ -9,6 +9,7 @@ from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleD
 from k3lab.datamodules import Batch
 from k3lab.errors import UserError
 from k3lab.model import ModelConfig
+from k3lab.parallel.strategy import ShardedStrategy
 
 
 def check_trainer(trainer: Trainer) -> None:
@@ -18,8 +19,12 @@ def check_trainer(trainer: Trainer) -> None:
             "weights must stay in float32. Use bf16-mixed or 32-true"
         )
     strategy = trainer.strategy
-    if not isinstance(strategy, SingleDeviceStrategy | DDPStrategy) or isinstance(strategy, DeepSpeedStrategy):
-        raise UserError(f"{type(strategy).__name__} is not supported: Muon and QK-Clip need whole matrices. Use ddp")
+    supported = SingleDeviceStrategy | DDPStrategy | ShardedStrategy
+    if not isinstance(strategy, supported) or isinstance(strategy, DeepSpeedStrategy):
+        raise UserError(
+            f"{type(strategy).__name__} is not supported: Muon and QK-Clip need whole matrices. Use ddp, or a recipe's "
+            "parallel.shard"
+        )
 
 
 def check_batch(batch: object, config: ModelConfig) -> None:

@@ -6,9 +6,11 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from k3lab.model import K3
+from k3lab.optim.shards import local
 
 
 class NonFiniteLossError(FloatingPointError):
@@ -19,7 +21,22 @@ class NonFiniteLossError(FloatingPointError):
         self.step, self.place = step, place
 
 
-def first_non_finite_output(model: K3, forward: Callable[[], object]) -> str | None:
+def first_affected(model: K3, forward: Callable[[], object], ranks: int) -> str | None:
+    """Every rank calls this, and gets the same answer from all their tokens and all their parts of the weights.
+
+    A layer's output if one is broken; else a weight; else the deepest gradient, which the backward pass reaches first.
+    """
+    output, named = _first_broken_output(model, forward), list(model.named_parameters())
+    suspects = [*named, *((f"the gradient of {name}", param.grad) for name, param in reversed(named))]
+    broken = (index for index, (_, t) in enumerate(suspects) if t is not None and not local(t).isfinite().all())
+    findings = [(output, next(broken, None))] * ranks
+    if ranks > 1:
+        dist.all_gather_object(findings, findings[0])
+    indices = sorted(index for _, index in findings if index is not None)
+    return next(iter([*(name for name, _ in findings if name), *(suspects[index][0] for index in indices)]), None)
+
+
+def _first_broken_output(model: K3, forward: Callable[[], object]) -> str | None:
     """Run `forward` again and name the first layer that returns a non-finite value."""
     affected: list[str] = []
 
@@ -33,18 +50,6 @@ def first_non_finite_output(model: K3, forward: Callable[[], object]) -> str | N
             hooks.enter_context(module.register_forward_hook(partial(check, name)))
         forward()
     return affected[0] if affected else None
-
-
-def first_non_finite_parameter(model: K3) -> str | None:
-    """A broken weight if there is one; otherwise the deepest broken gradient, which the backward pass reaches first."""
-    named = list(model.named_parameters())
-    for name, param in named:
-        if not param.isfinite().all():
-            return name
-    for name, param in reversed(named):
-        if param.grad is not None and not param.grad.isfinite().all():
-            return f"the gradient of {name}"
-    return None
 
 
 def _layers(model: K3) -> Iterator[tuple[str, nn.Module]]:

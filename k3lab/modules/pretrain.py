@@ -4,10 +4,10 @@ import logging
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
-import torch.distributed as dist
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
@@ -17,13 +17,16 @@ from k3lab.errors import UserError
 from k3lab.model import K3, Trace
 from k3lab.modules.checks import check_batch, check_trainer
 from k3lab.modules.cuda_graphs import GraphedLosses
-from k3lab.modules.non_finite import NonFiniteLossError, first_non_finite_output, first_non_finite_parameter
+from k3lab.modules.non_finite import NonFiniteLossError, first_affected
 from k3lab.modules.objective import Losses, losses_by_token, summed_losses
 from k3lab.modules.step import StepReport, StepTotals
 from k3lab.modules.validation import ValidationTotals
 from k3lab.optim import OptimConfig, build_optimizer
 from k3lab.optim.groups import apply_name_patterns
 from k3lab.optim.schedules import lr_factor
+from k3lab.parallel.layout import Layout
+from k3lab.parallel.placement import Placement
+from k3lab.parallel.strategy import ShardedStrategy
 
 log = logging.getLogger(__name__)
 
@@ -54,6 +57,7 @@ class TextModule(LightningModule):
         model.set_activation_checkpointing(activation_checkpointing)
         apply_name_patterns(model, self.optim)
         self.cuda_graphs = cuda_graphs
+        self.placement = Placement(model, Layout())
         self.last_step: StepReport | None = None
         self._unlogged: dict[str, tuple[float, int]] = {}
 
@@ -65,6 +69,13 @@ class TextModule(LightningModule):
         check_trainer(self.trainer)  # Now, before a strategy casts or splits the weights.
         if self.tokenizer is not None:
             self._adopt_special_tokens(self.tokenizer)
+
+    def configure_model(self) -> None:
+        trainer = self.trainer
+        if isinstance(trainer.strategy, ShardedStrategy):
+            self.placement = trainer.strategy.divide(self.model)
+        else:
+            self.placement = Placement(self.model, Layout(trainer.world_size), trainer.global_rank)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         if self.trainer.max_steps < 0:
@@ -81,14 +92,14 @@ class TextModule(LightningModule):
             group.update(settings)
         if self.global_step == 0:  # Not a continuation, so whatever an earlier fit left unlogged is not this run's.
             self._unlogged = {}
-        self._totals = StepTotals(self.model.config, self._trained_layers, self.optim.qk_clip_threshold)
+        self._totals = StepTotals(self.placement, self._trained_layers, self.optim.qk_clip_threshold)
         self._summed_losses = GraphedLosses() if self.cuda_graphs and self.device.type == "cuda" else summed_losses
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         trace = self._totals.new_trace()
-        losses = self._losses(batch, trace)
+        losses = self.placement.run(partial(self._losses, batch, trace))
         self._totals.add(batch, losses, trace)
-        if self.model.vision is not None and batch.grid_thws is None:
+        if self.model.vision is not None and batch.grid_thws is None and not self.placement.layout.splits_the_model:
             return losses.objective + 0 * self._encode_blank_image().sum()
         return losses.objective
 
@@ -117,8 +128,9 @@ class TextModule(LightningModule):
     def validation_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
         """Returns each target's loss [rows, length], for callbacks."""
         self._check(batch)
-        losses = losses_by_token(self.model, batch)
-        self._validation.add(batch.source, losses.sum(), batch.loss_mask.sum(), batch.target_bytes)
+        losses = self.placement.run(partial(losses_by_token, self.model, batch))
+        if self.placement.speaks_for_its_batch:
+            self._validation.add(batch.source, losses.sum(), batch.loss_mask.sum(), batch.target_bytes)
         return losses
 
     def on_validation_epoch_end(self) -> None:
@@ -156,7 +168,7 @@ class TextModule(LightningModule):
         return self._summed_losses(self.model, batch, trace)
 
     def _encode_blank_image(self) -> Tensor:
-        """Without pictures the tower must still take part, or the ranks that have some would wait for this one."""
+        """Under DDP the tower must take part without pictures too, or the ranks with some would wait for this one."""
         vision = self.model.vision
         assert vision is not None
         size, (rows, columns) = vision.config.patch_size, vision.config.merge_kernel_size
@@ -172,11 +184,11 @@ class TextModule(LightningModule):
         totals, trainer = self._totals, self.trainer
         if trainer.world_size > 1:
             totals.reduce_across_ranks()
-        gradients = [param.grad for param in self.parameters() if param.grad is not None]
-        # Lightning has divided by the micro-batches, and DDP by the ranks.
+        gradients = self.placement.gradients(self.parameters())
+        # Lightning has divided by the micro-batches, and DDP or FSDP2 by the ranks.
         targets = totals.counts.targets[0].clamp_min(1).to(gradients[0].dtype)
         scale = trainer.accumulate_grad_batches * trainer.world_size / targets
-        norm = torch.nn.utils.get_total_norm(gradients) * scale
+        norm = self.placement.norms([list(self.parameters())])[0] * scale
 
         report = totals.report(norm)
         if not math.isfinite((report.loss or 0) + (report.mtp_loss or 0)):
@@ -192,13 +204,9 @@ class TextModule(LightningModule):
         def replay() -> None:
             with self.trainer.precision_plugin.forward_context():
                 for batch in self._totals.batches:
-                    summed_losses(self.model, batch)
+                    self.placement.run(partial(summed_losses, self.model, batch))
 
-        places = [first_non_finite_output(self.model, replay)]
-        if self.trainer.world_size > 1:
-            own, places = places[0], places * self.trainer.world_size
-            dist.all_gather_object(places, own)
-        place = next(filter(None, places), None) or first_non_finite_parameter(self.model)
+        place = first_affected(self.model, replay, self.trainer.world_size)
         raise NonFiniteLossError(step, quantity, place or "no single layer: their sum overflowed")
 
     def _log_step(self, step: int, lr: float) -> None:

@@ -8,12 +8,13 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from k3lab.datamodules import Batch
-from k3lab.model import ModelConfig, Trace
+from k3lab.model import Trace
 from k3lab.model.balancing import quantile_bias, sign_step_bias
 from k3lab.model.mla import GatedMLA
 from k3lab.model.moe import Router
 from k3lab.modules.objective import Losses
 from k3lab.optim.qk_clip import clip_attention_logits
+from k3lab.parallel.placement import Placement
 
 
 @dataclass(frozen=True)
@@ -43,8 +44,8 @@ class Counts(NamedTuple):
 class StepTotals:
     """These are no buffers of the module, or DDP would overwrite each rank's counts with rank 0's."""
 
-    def __init__(self, config: ModelConfig, layers: nn.Module, qk_clip_threshold: float | None) -> None:
-        self.config, self.qk_clip_threshold = config, qk_clip_threshold
+    def __init__(self, placement: Placement, layers: nn.Module, qk_clip_threshold: float | None) -> None:
+        self.placement, self.config, self.qk_clip_threshold = placement, placement.model.config, qk_clip_threshold
         self.routers = [module for module in layers.modules() if isinstance(module, Router)]
         self.attention = [m for m in layers.modules() if isinstance(m, GatedMLA)] if qk_clip_threshold else []
         self.clear()
@@ -59,10 +60,13 @@ class StepTotals:
     def add(self, batch: Batch, losses: Losses, trace: Trace) -> None:
         by_router = [trace.expert_counts[router] for router in self.routers] if trace.expert_counts else []
         nothing = losses.counts.new_zeros(0)
+        # One slice of a batch may well have no target. What describes the whole batch is counted by one of its ranks.
+        targets = losses.counts[0] if self.placement.layout.context == 1 else batch.loss_mask.sum()
+        once = int(self.placement.speaks_for_its_batch)
         counts = Counts(
             targets=losses.counts,
-            tokens=batch.token_mask.sum(),
-            empty_micro_batches=(losses.counts[0] == 0).long(),
+            tokens=batch.token_mask.sum() * once,
+            empty_micro_batches=(targets == 0) * once,
             load=torch.stack([layer.load for layer in by_router]).long() if by_router else nothing,
             histogram=torch.stack([layer.histogram for layer in by_router]).long() if by_router else nothing,
         )

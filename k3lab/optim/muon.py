@@ -3,14 +3,17 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.optim.adamw import adamw
 
 from k3lab.errors import UserError
 from k3lab.optim.newton_schulz import orthogonalize
+from k3lab.optim.shards import Part, deal, local, shard_group, through_owners
 
 MAX_BATCH_ELEMENTS = 2**27  # Bounds the memory of one Newton-Schulz batch.
 
@@ -31,6 +34,8 @@ class Muon(torch.optim.Optimizer):
         row_blocks: heights of the blocks that are orthogonalised separately, repeating down the rows. `(128,)` is one
             block per head, `(128, 64)` two. Without it, a parameter is one matrix, a 3-D parameter a stack of them,
             and a 4-D convolution one matrix of flattened filters.
+
+    A matrix that FSDP2 has sharded is orthogonalised whole, by one of its ranks, so the update is that of one process.
     """
 
     def __init__(
@@ -59,27 +64,48 @@ class Muon(torch.optim.Optimizer):
 
         # Blocks of one shape share their Newton-Schulz iterations, whichever parameters they come from.
         alike: dict[tuple[Any, ...], list[Block]] = defaultdict(list)
+        sharded: dict[tuple[Any, ...], list[tuple[Tensor, dict[str, Any]]]] = defaultdict(list)
         for group in self.param_groups:
             params = [param for param in group["params"] if param.grad is not None]
             if group["algorithm"] == "adamw":
                 self._adamw_step(params, group)
                 continue
-            for block in (block for param in params for block in self._blocks(param, group["row_blocks"])):
-                kind = (block.weight.shape[1:], block.weight.device, block.weight.dtype)
-                alike[group["lr"], group["weight_decay"], group["momentum"], kind].append(block)
+            for param in params:
+                # A stack is sharded between its matrices, and so needs no other rank.
+                if (ranks := shard_group(param)) and (param.ndim != 3 or group["row_blocks"]):
+                    sharded[ranks, param.dtype].append((param, group))
+                    continue
+                for block in map(Block, *(_as_matrices(t, group["row_blocks"]) for t in self._own_rows(param))):
+                    kind = (block.weight.shape[1:], block.weight.device, block.weight.dtype)
+                    alike[group["lr"], group["weight_decay"], group["momentum"], kind].append(block)
         # The largest go first, and keep a GPU busy while the host launches the many small ones.
         for (lr, weight_decay, momentum, _), blocks in sorted(alike.items(), key=lambda item: -_size(item[1])):
             for batch in _batches(blocks):
                 _muon_step(batch, lr, weight_decay, momentum)
+        for (ranks, _), members in sharded.items():
+            for owned in deal([param.shape for param, _ in members], ranks.size(), MAX_BATCH_ELEMENTS):
+                self._sharded_step([[members[index] for index in indices] for indices in owned], ranks)
         return loss
 
-    def _blocks(self, param: Tensor, row_blocks: tuple[int, ...] | None) -> Iterator[Block]:
+    def _own_rows(self, param: Tensor) -> Block:
         state = self.state[param]
         if not state:
             state["momentum"] = torch.zeros_like(param)
         assert param.grad is not None
-        parts = (_as_matrices(tensor, row_blocks) for tensor in (param, param.grad, state["momentum"]))
-        return map(Block, *parts)
+        return Block(local(param), local(param.grad), local(state["momentum"]))
+
+    def _sharded_step(self, by_owner: list[list[tuple[Tensor, dict[str, Any]]]], ranks: dist.ProcessGroup) -> None:
+        """Momentum and decay act on a rank's own rows. Only Newton-Schulz needs the whole matrix."""
+        parts: list[list[Part]] = [[] for _ in by_owner]
+        for owned, members in zip(parts, by_owner, strict=True):
+            for param, group in members:
+                own = self._own_rows(param)
+                owned.append(Part(torch.empty_like(own.weight, dtype=_working_dtype(param)), param.shape))
+                _look_ahead(own, group["momentum"], out=owned[-1].rows)
+        through_owners(parts, ranks, partial(_turn_into_updates, [group for _, group in by_owner[ranks.rank()]]))
+        for owned, members in zip(parts, by_owner, strict=True):
+            for update, (param, group) in zip(owned, members, strict=True):
+                _apply(update.rows, local(param), group["lr"], group["weight_decay"])
 
     def _adamw_step(self, params: list[Tensor], group: dict[str, Any]) -> None:
         states = [self.state[param] for param in params]
@@ -87,10 +113,10 @@ class Muon(torch.optim.Optimizer):
             if not state:
                 state.update(step=torch.zeros(()), exp_avg=torch.zeros_like(param), exp_avg_sq=torch.zeros_like(param))
         adamw(
-            params,
-            grads=[param.grad for param in params if param.grad is not None],
-            exp_avgs=[state["exp_avg"] for state in states],
-            exp_avg_sqs=[state["exp_avg_sq"] for state in states],
+            [local(param) for param in params],
+            grads=[local(param.grad) for param in params if param.grad is not None],
+            exp_avgs=[local(state["exp_avg"]) for state in states],
+            exp_avg_sqs=[local(state["exp_avg_sq"]) for state in states],
             max_exp_avg_sqs=[],
             state_steps=[state["step"] for state in states],
             foreach=True,
@@ -107,16 +133,41 @@ class Muon(torch.optim.Optimizer):
 def _muon_step(blocks: list[Block], lr: float, weight_decay: float, momentum: float) -> None:
     like = blocks[0].weight
     counts = [len(block.weight) for block in blocks]
-    dtype = torch.bfloat16 if like.is_cuda else torch.promote_types(like.dtype, torch.float32)
-    lookahead = like.new_empty(sum(counts), *like.shape[1:], dtype=dtype)
+    lookahead = like.new_empty(sum(counts), *like.shape[1:], dtype=_working_dtype(like))
     for block, out in zip(blocks, lookahead.split(counts), strict=True):
-        torch.add(block.gradient, block.momentum, alpha=momentum, out=block.momentum)
-        torch.add(block.gradient, block.momentum, alpha=momentum, out=out)
+        _look_ahead(block, momentum, out)
+    for block, update in zip(blocks, _updates(lookahead, lr).split(counts), strict=True):
+        _apply(update, block.weight, lr, weight_decay)
 
+
+def _turn_into_updates(groups: list[dict[str, Any]], lookaheads: list[Tensor]) -> None:
+    """In place. Each whole matrix comes with its parameter group."""
+    alike: dict[tuple[float, torch.Size], list[Tensor]] = defaultdict(list)
+    for lookahead, group in zip(lookaheads, groups, strict=True):
+        for block in _as_matrices(lookahead, group["row_blocks"]):
+            alike[group["lr"], block.shape[1:]].append(block)
+    for (lr, _), blocks in alike.items():
+        updates = _updates(torch.cat(blocks), lr).split([len(block) for block in blocks])
+        for block, update in zip(blocks, updates, strict=True):
+            block.copy_(update)
+
+
+def _working_dtype(weight: Tensor) -> torch.dtype:
+    return torch.bfloat16 if weight.is_cuda else torch.promote_types(weight.dtype, torch.float32)
+
+
+def _look_ahead(block: Block, momentum: float, out: Tensor) -> None:
+    torch.add(block.gradient, block.momentum, alpha=momentum, out=block.momentum)
+    torch.add(block.gradient, block.momentum, alpha=momentum, out=out)
+
+
+def _updates(lookahead: Tensor, lr: float) -> Tensor:
     # This scale gives the update AdamW's typical size, so that both share one learning rate.
-    scale = 0.2 * math.sqrt(max(like.shape[1:]))
-    for block, update in zip(blocks, orthogonalize(lookahead, -lr * scale).split(counts), strict=True):
-        torch.add(update, block.weight, alpha=1 - lr * weight_decay, out=block.weight)
+    return orthogonalize(lookahead, -lr * (0.2 * math.sqrt(max(lookahead.shape[1:]))))
+
+
+def _apply(update: Tensor, weight: Tensor, lr: float, weight_decay: float) -> None:
+    torch.add(update, weight, alpha=1 - lr * weight_decay, out=weight)
 
 
 def _as_matrices(tensor: Tensor, row_blocks: tuple[int, ...] | None) -> tuple[Tensor, ...]:

@@ -34,8 +34,3 @@ class ParallelConfig:
         require_positive(self, "expert", "context", "vision")
         if self.shard not in ("node", "all") and not (isinstance(self.shard, int) and self.shard > 0):
             raise UserError(f"shard takes a positive number of ranks, node or all, not {self.shard!r}")
-
-    @property
-    def splits_the_model(self) -> bool:
-        """Otherwise every rank runs the whole model on its own batch, under DDP."""
-        return (self.shard, self.expert, self.context, self.vision or 1) != (1, 1, 1, 1)

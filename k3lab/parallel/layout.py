@@ -43,6 +43,11 @@ class Layout:
             )
 
     @property
+    def splits_the_model(self) -> bool:
+        """Otherwise every rank runs the whole model on a batch of its own, under DDP."""
+        return max(self.shard, self.expert, self.context, self.vision) > 1
+
+    @property
     def data(self) -> int:
         """How many different batches the ranks read at once."""
         return self.ranks // self.context

@@ -42,9 +42,10 @@ class Cluster:
         self._strategy = probe.strategy
         self.device = probe.strategy.root_device
         self.is_rank_zero = probe.is_global_zero
+        self.devices, self.nodes = probe.num_devices, probe.num_nodes
 
         launched = self.defaults["devices"] * self.defaults["num_nodes"]
-        wanted = probe.num_devices * probe.num_nodes
+        wanted = self.devices * self.nodes
         if launched > 1 and wanted != launched:
             raise UserError(
                 f"torchrun started {launched} processes, but the recipe asks for {wanted}: "

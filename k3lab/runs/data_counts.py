@@ -30,6 +30,7 @@ class LogDataCounts(Callback):
         ranks = [self.data.counters()] * trainer.world_size
         if trainer.world_size > 1:
             dist.all_gather_object(ranks, self.data.counters())
+        ranks = ranks[:: module.placement.layout.context]  # The others of a context group read the same.
         for source in self.data.config.sources("train"):
             counts = {name: join(rank[f"{source}/{name}"] for rank in ranks) for name, join in _OVER_RANKS.items()}
             module.log_reduced({f"data/{source}/{name}": count for name, count in counts.items()})

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from k3lab.checkpoints import remove
 from k3lab.config.schema import Recipe
 from k3lab.datamodules.files import write_atomically
 from k3lab.errors import UserError
@@ -81,7 +82,7 @@ class RunFolder:
     def remove_partial_files(self) -> None:
         """What a killed run was in the middle of writing."""
         for file in (*self.path.glob(".*.partial"), *self.checkpoints.glob(".*.partial")):
-            file.unlink()
+            remove(file)
 
     def set_aside(self) -> Path:
         """Rename the folder, and return its new name."""

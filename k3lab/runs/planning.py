@@ -14,12 +14,14 @@ from k3lab.datamodules.builtin import is_builtin
 from k3lab.datamodules.tokenizer import MIN_VOCAB_SIZE
 from k3lab.errors import UserError
 from k3lab.model import ModelConfig
-from k3lab.pretrained import read_pretrained
+from k3lab.parallel.layout import Layout
+from k3lab.pretrained import Pretrained, read_pretrained
 from k3lab.rl.budgets import Budgets
 from k3lab.runs.console import say, warn
 from k3lab.runs.costs import estimate_costs, refuse_what_cannot_fit
 from k3lab.runs.folder import RunFolder
 from k3lab.runs.inheritance import inherited_config, keep_inherited_config
+from k3lab.runs.layouts import check_layout
 from k3lab.runs.plugins import check_plugins
 from k3lab.runs.post_training import build_problems, check_teachers, inherited_budgets, with_traces
 from k3lab.runs.resume import History, is_finished, prepare_to_resume, read_history
@@ -39,9 +41,11 @@ class Plan:
     checkpoint: Path | None = None
     step: int = 0
     budgets: Budgets = field(default_factory=Budgets)  # What a new RL run inherits.
+    source: Path | None = None  # The very checkpoint, or Hugging Face folder, that a new run takes its weights from.
+    layout: Layout = field(default_factory=Layout)
 
 
-def make_plan(draft: Draft, device: torch.device, held: ExitStack, *, restart: bool) -> Plan | None:
+def make_plan(draft: Draft, device: torch.device, layout: Layout, held: ExitStack, *, restart: bool) -> Plan | None:
     """None if the run has already finished. The folder stays locked until `held` closes."""
     inherited = inherited_config(draft, restart=restart)
     recipe = draft.resolve(inherited)
@@ -62,15 +66,19 @@ def make_plan(draft: Draft, device: torch.device, held: ExitStack, *, restart: b
     if recipe.run.kernels == "triton" and device.type != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
         raise UserError(f"run.kernels=triton needs a CUDA GPU or TRITON_INTERPRET=1, and the device is {device.type}")
     check_plugins(recipe)
+    check_layout(recipe, layout)
     build_problems(recipe)
     refuse_what_cannot_fit(estimate_costs(recipe), device)
     if folder.holds_a_run:
         held.enter_context(folder.locked())
         folder.remove_partial_files()
         if not restart and (history := read_history(folder)):
-            return None if is_finished(folder, history, recipe) else _resume(folder, history, recipe)
+            if is_finished(folder, history, recipe):
+                return None
+            return replace(_resume(folder, history, recipe), layout=layout)
 
-    plan = _start_rl(recipe) if recipe.rl else _start(recipe)
+    source = read_pretrained(recipe.run.init_from, recipe.run.trust_code) if recipe.run.init_from else None
+    plan = _start_rl(recipe, source) if recipe.rl else _start(recipe, source)
     held.enter_context(folder.locked())
     if not restart and read_history(folder):
         raise UserError(f"another run used {folder.path} while this one was starting; run the command again")
@@ -84,7 +92,7 @@ def make_plan(draft: Draft, device: torch.device, held: ExitStack, *, restart: b
         plan.image_processor.save_pretrained(folder.path)
     if inherited:
         keep_inherited_config(draft, inherited)
-    return plan
+    return replace(plan, source=source.path if source else None, layout=layout)
 
 
 def _data(recipe: Recipe, tokenizer: Tokenizer | None, processor: ImageProcessor | None) -> PackedDataModule:
@@ -110,8 +118,8 @@ def _warn_of_misleading_validation(data: PackedDataModule) -> None:
         warn("data.train is your own, but data.val is still the built-in data. Give yours, or data.val=null")
 
 
-def _start(recipe: Recipe) -> Plan:
-    tokenizer, processor = _inherit_preprocessing(recipe)
+def _start(recipe: Recipe, source: Pretrained | None) -> Plan:
+    tokenizer, processor = _inherit_preprocessing(recipe, source)
     data = _data(recipe, tokenizer, _image_processor(recipe.model, processor))
     given = recipe.run.init_from if tokenizer else recipe.data.tokenizer
     if recipe.run.init_from and not given:
@@ -125,8 +133,8 @@ def _start(recipe: Recipe) -> Plan:
     return Plan(recipe, _fitted_model(recipe, tokenizer), data.config, tokenizer, data.image_processor)
 
 
-def _start_rl(recipe: Recipe) -> Plan:
-    tokenizer, processor = _inherit_preprocessing(recipe)
+def _start_rl(recipe: Recipe, source: Pretrained | None) -> Plan:
+    tokenizer, processor = _inherit_preprocessing(recipe, source)
     if tokenizer is None:
         raise UserError(f"{recipe.run.init_from} has no tokenizer.json, and RL has no text to train one on")
     model, budgets = _fitted_model(recipe, tokenizer), inherited_budgets(recipe)
@@ -161,10 +169,9 @@ def _resume(folder: RunFolder, history: History, recipe: Recipe) -> Plan:
     return Plan(recipe, model, data, tokenizer, processor, history.checkpoint, history.step)
 
 
-def _inherit_preprocessing(recipe: Recipe) -> tuple[Tokenizer | None, ImageProcessor | None]:
-    if recipe.run.init_from is None:
+def _inherit_preprocessing(recipe: Recipe, source: Pretrained | None) -> tuple[Tokenizer | None, ImageProcessor | None]:
+    if source is None:
         return None, None
-    source = read_pretrained(recipe.run.init_from, recipe.run.trust_code)
     named = recipe.data.tokenizer
     if source.tokenizer and named and Tokenizer.from_file(named).to_json() != source.tokenizer.to_json():
         raise UserError(

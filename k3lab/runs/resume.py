@@ -8,7 +8,7 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from k3lab.checkpoints import KEY, RECIPE_KEY, DamagedCheckpointError, checkpoints_in, read_checkpoint
+from k3lab.checkpoints import KEY, RECIPE_KEY, DamagedCheckpointError, checkpoints_in, read_checkpoint, remove
 from k3lab.config.keys import flatten
 from k3lab.config.parse import parse
 from k3lab.config.recipe import load_recipe
@@ -111,8 +111,9 @@ def forbidden_changes(old: Recipe, new: Recipe) -> list[str]:
 
 def prepare_to_resume(folder: RunFolder, history: History, recipe: Recipe) -> None:
     for file, damage in history.damaged.items():
-        kept = file.replace(file.with_suffix(".damaged"))
-        warn(f"{damage}\nFalling back on the last good checkpoint. The damaged file is now {kept.name}")
+        remove(kept := file.with_suffix(".damaged"))
+        file.rename(kept)
+        warn(f"{damage}\nFalling back on the last good checkpoint. The damaged one is now {kept.name}")
     folder.summary.unlink(missing_ok=True)
     say("resuming", f"from step {history.step:,} of {recipe.max_steps:,} ({history.checkpoint})")
 

@@ -1,5 +1,6 @@
 """Write checkpoints so that a kill or a full disk cannot spoil one."""
 
+import itertools
 import os
 import time
 from pathlib import Path
@@ -9,11 +10,14 @@ from typing import Any
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.io import TorchCheckpointIO
+from torch.utils._pytree import tree_map_only
 
-from k3lab.checkpoints import checkpoints_in
+from k3lab.checkpoints import checkpoints_in, read_checkpoint, remove, write_file
 from k3lab.config.schema import RunConfig
 from k3lab.errors import RunStopped
+from k3lab.model.stored import StoredTensor, whole
 from k3lab.modules import NonFiniteLossError
+from k3lab.optim.shards import local
 from k3lab.runs.console import warn
 from k3lab.runs.folder import RunFolder
 from k3lab.runs.signals import StopSignals
@@ -25,24 +29,15 @@ def what_survives(folder: RunFolder) -> str:
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):
-    """Streams to a file beside the target, and renames it once it is on the disk."""
+    """For ranks that hold the whole model. It writes a file whole or not at all, and also reads a folder of shards."""
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None) -> None:
-        path = Path(path)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial = path.with_name(f".{path.name}.partial")
-        try:
-            with partial.open("wb") as file:
-                torch.save(checkpoint, file)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(path)
-        except RuntimeError as error:  # torch's writer fails a second time as it closes, and hides the cause
-            if isinstance(error.__context__, OSError):
-                raise error.__context__ from None
-            raise
-        finally:
-            partial.unlink(missing_ok=True)
+        write_file(checkpoint, Path(path))
+
+    def load_checkpoint(self, path: str | Path, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        if Path(path).is_dir():
+            return tree_map_only(StoredTensor, whole, read_checkpoint(Path(path), verify=False))
+        return super().load_checkpoint(path, *args, **kwargs)
 
 
 class Checkpointer:
@@ -76,23 +71,27 @@ class Checkpointer:
     def _save(self, trainer: Trainer) -> str | None:
         """Returns why it failed, if it did."""
         path = self.folder.checkpoints / f"step-{trainer.global_step:09d}.ckpt"
-        # The loss vouches for the weights before an update, and these are the ones after it.
-        for name, tensor in trainer.lightning_module.state_dict().items():
-            if not tensor.isfinite().all():
-                raise NonFiniteLossError(trainer.global_step, "update", name.removeprefix("model."))
+        self._refuse_non_finite_weights(trainer)
         number = 0
         try:
             trainer.save_checkpoint(path, weights_only=False)
         except OSError as error:
             number = error.errno or -1
-            trainer.strategy.barrier()  # the one at the end of save_checkpoint, where the other ranks are waiting
+            trainer.strategy.barrier()  # the one at the end of save_checkpoint, where any rank that met no error waits
         self._saved_at = time.monotonic()
         if number := self._highest(abs(number))[0]:
             return f"Could not save {path}: {os.strerror(number)}."
         if trainer.is_global_zero and self.run.keep_checkpoints:
             for old in checkpoints_in(self.folder.path)[self.run.keep_checkpoints :]:
-                old.unlink()
+                remove(old)
         return None
+
+    def _refuse_non_finite_weights(self, trainer: Trainer) -> None:
+        """The loss vouches for the weights before an update, and these are the ones after it."""
+        state = trainer.lightning_module.state_dict()
+        broken = self._highest(*(not local(tensor).isfinite().all() for tensor in state.values()))
+        for name in itertools.compress(state, broken):
+            raise NonFiniteLossError(trainer.global_step, "update", name.removeprefix("model."))
 
     def _highest(self, *values: int) -> list[int]:
         if self._group is None:

@@ -16,7 +16,7 @@ from lightning.pytorch import Trainer
 from k3lab.checkpoints import checkpoints_in
 from k3lab.config.schema import Recipe
 from k3lab.datamodules.files import write_atomically
-from k3lab.model import K3
+from k3lab.model import ModelConfig
 from k3lab.model.accounting import count_parameters
 from k3lab.runs.console import format_duration, format_metrics, say
 from k3lab.runs.curves import draw_curves
@@ -27,7 +27,7 @@ from k3lab.runs.progress import RunProgress, headline
 _PACKAGES = ("k3lab", "torch", "triton", "lightning", "timm", "webdataset", "tokenizers")
 
 
-def write_summary(folder: RunFolder, trainer: Trainer, model: K3, progress: RunProgress) -> dict[str, Any]:
+def write_summary(folder: RunFolder, trainer: Trainer, model: ModelConfig, progress: RunProgress) -> dict[str, Any]:
     """The summary comes last: a folder that has one holds a finished run."""
     rows = read_metrics(folder.metrics)
     draw_curves(rows, folder.curves, folder.path.resolve().name)

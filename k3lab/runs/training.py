@@ -4,12 +4,13 @@ import errno
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningDataModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint, ProgressBar
-from lightning.pytorch.plugins import CheckpointIO
+from lightning.pytorch.plugins import CheckpointIO, DoublePrecision
 
 from k3lab.callbacks.task_accuracy import TaskAccuracy
 from k3lab.checkpoints import checkpoints_in
@@ -21,7 +22,9 @@ from k3lab.model.accounting import count_parameters
 from k3lab.modules import NonFiniteLossError, TextModule, VisionLanguageModule
 from k3lab.modules.reinforcement import RLModule
 from k3lab.ops.dispatch import use_kernels
-from k3lab.pretrained import read_pretrained
+from k3lab.parallel.layout import Layout
+from k3lab.parallel.memory import apply_memory_policies
+from k3lab.parallel.strategy import ShardedStrategy
 from k3lab.rl.problems import Problems
 from k3lab.rl.ranks import Ranks
 from k3lab.rl.sampler import Sampler
@@ -29,18 +32,19 @@ from k3lab.runs.cluster import Cluster
 from k3lab.runs.console import format_count, say
 from k3lab.runs.data_counts import LogDataCounts
 from k3lab.runs.folder import RunFolder
-from k3lab.runs.inheritance import load_weights
+from k3lab.runs.layouts import uses_cuda_graphs
 from k3lab.runs.loop import count_in_optimizer_steps
 from k3lab.runs.metrics import MetricsFile
 from k3lab.runs.planning import Plan, make_plan
 from k3lab.runs.plugins import build_loggers, instantiate
 from k3lab.runs.post_training import build_problems, rollout_data, store_budgets
 from k3lab.runs.progress import RunProgress
-from k3lab.runs.randomness import SeedEachStep, seed_generators
+from k3lab.runs.randomness import SeedEachStep
 from k3lab.runs.resume import KeepRecipe
 from k3lab.runs.saving import AtomicCheckpointIO, Checkpointer, what_survives
 from k3lab.runs.signals import StopSignals
 from k3lab.runs.summary import device_name, say_results, write_summary
+from k3lab.runs.weights import build_model, fill_divided_model
 
 _DTYPES = {"bf": torch.bfloat16, "32": torch.float32, "64": torch.float64}  # By how `trainer.precision` begins.
 _Training = tuple[TextModule, LightningDataModule, list[Callback]]
@@ -49,9 +53,10 @@ _Training = tuple[TextModule, LightningDataModule, list[Callback]]
 def fit(draft: Draft, *, restart: bool = False) -> None:
     """Every rank calls this. It raises `RunStopped` if a signal, a full disk or a non-finite loss ends the run."""
     cluster = Cluster(draft.trainer())
+    layout = Layout.of(draft.parallel(), cluster.devices, cluster.nodes)
     with ExitStack() as held:
         with _explaining_failures(RunFolder(draft.run().dir)):
-            plan = make_plan(draft, cluster.device, held, restart=restart) if cluster.is_rank_zero else None
+            plan = make_plan(draft, cluster.device, layout, held, restart=restart) if cluster.is_rank_zero else None
         plan = cluster.share(plan)
         with cluster.leaving_together():
             if plan:
@@ -63,9 +68,10 @@ def _train(plan: Plan, cluster: Cluster) -> None:
     recipe, folder = plan.recipe, RunFolder(plan.recipe.run.dir)
     if recipe.run.threads:
         torch.set_num_threads(recipe.run.threads)
-    model, problems, progress = _build_model(plan), build_problems(recipe), RunProgress(folder)
+    model, problems, progress = build_model(plan), build_problems(recipe), RunProgress(folder)
     with closing(_sampler(plan, model)) as sampler, StopSignals(announce=cluster.is_rank_zero) as signals:
         module, data, callbacks = _reinforcement(plan, sampler, problems) if recipe.rl else _prediction(plan, model)
+        apply_memory_policies(model, recipe.parallel.memory)
         if recipe.tasks:
             callbacks.append(TaskAccuracy(sampler, problems))
         trainer = _build_trainer(plan, cluster, callbacks, progress, signals)
@@ -76,14 +82,13 @@ def _train(plan: Plan, cluster: Cluster) -> None:
         with closing(_sampler(plan, model.to(trainer.strategy.root_device))) as sampler:
             progress.seconds += store_budgets(recipe, sampler, problems, Ranks(trainer.global_rank, trainer.world_size))
     if trainer.is_global_zero:
-        say_results(recipe, write_summary(folder, trainer, model, progress))
+        say_results(recipe, write_summary(folder, trainer, plan.model, progress))
 
 
 def _prediction(plan: Plan, model: K3) -> _Training:
     run, kind = plan.recipe.run, VisionLanguageModule if model.vision else TextModule
-    module = kind(
-        model, plan.recipe.optim, activation_checkpointing=run.activation_checkpointing, cuda_graphs=run.cuda_graphs
-    )
+    graphs = uses_cuda_graphs(plan.recipe, plan.layout)
+    module = kind(model, plan.recipe.optim, activation_checkpointing=run.activation_checkpointing, cuda_graphs=graphs)
     data = PackedDataModule(
         plan.data,
         vocab_size=plan.model.vocab_size,
@@ -109,21 +114,6 @@ def _sampler(plan: Plan, model: K3) -> Sampler:
     return Sampler(model, plan.tokenizer, plan.image_processor, plan.recipe.rollouts, plan.data.seq_len, dtype)
 
 
-def _build_model(plan: Plan) -> K3:
-    run = plan.recipe.run
-    seed_generators(run.seed)
-    model = K3(plan.model)
-    if plan.checkpoint is None:
-        source = read_pretrained(run.init_from, run.trust_code).state_dict if run.init_from else {}
-        # A timm tower starts from timm's weights, unless the source holds all of its own.
-        tower = [name for name in model.state_dict() if name.startswith("vision.vision_tower.")]
-        if model.vision and not source.keys() >= set(tower):
-            model.vision.load_pretrained()
-        if run.init_from:
-            load_weights(model, source, str(run.init_from))
-    return model
-
-
 def _build_trainer(
     plan: Plan, cluster: Cluster, own: list[Callback], progress: RunProgress, signals: StopSignals
 ) -> Trainer:
@@ -137,7 +127,12 @@ def _build_trainer(
     progress.show_steps = given.pop("enable_progress_bar", True) and not has_own_bar
     plugins = given.pop("plugins", [])
     plugins = plugins if isinstance(plugins, list) else [plugins]
-    if not any(isinstance(plugin, CheckpointIO) for plugin in plugins):
+    if plan.layout.splits_the_model:
+        # `Cluster` has made the process group, with the backend of any DDPStrategy that this replaces.
+        given["strategy"] = ShardedStrategy(recipe.parallel, partial(fill_divided_model, plan))
+        if str(given.get("precision")).startswith("64"):  # Lightning takes it with this strategy only as a plug-in.
+            given["precision"], plugins = None, [*plugins, DoublePrecision()]
+    elif not any(isinstance(plugin, CheckpointIO) for plugin in plugins):
         plugins.append(AtomicCheckpointIO())
     metrics = MetricsFile(RunFolder(recipe.run.dir).metrics, plan.step)
 
@@ -183,12 +178,14 @@ def _introduce(plan: Plan, model: K3, trainer: Trainer) -> None:
     copies = f"{trainer.world_size} × " if trainer.world_size > 1 else ""
     threads = f", threads: {torch.get_num_threads()}" if device.type == "cpu" else ""
     say("device", f"{copies}{device_name(device)}, {trainer.precision}{threads}")
+    if plan.layout.splits_the_model:
+        say("layout", str(plan.layout))
     if rl := plan.recipe.rl:
         prompts = f"{data.batch_size * trainer.world_size:,} prompts × {rl.group_size} trajectories"
         signal = f"teachers: {len(rl.teachers)}" if rl.teachers else f"τ = {rl.tau}" if rl.tau else "no budget rule"
         say("training", f"{trainer.max_steps:,} steps, with {prompts} in flight; {signal}")
         return
-    rows = data.batch_size * trainer.accumulate_grad_batches * trainer.world_size
+    rows = data.batch_size * trainer.accumulate_grad_batches * plan.layout.data
     pictures = ""
     if processor := plan.image_processor:
         pictures = f"; a picture takes up to about {processor.in_patch_limit // processor.merge_kernel_size**2:,}"
@@ -220,12 +217,22 @@ def _explaining_failures(folder: RunFolder) -> Iterator[None]:
             "run.activation_checkpointing=true, or start again with a lower data.batch_size and a higher "
             "trainer.accumulate_grad_batches."
         ) from error
+    except RuntimeError as error:
+        if not _is_lost_rank(error):
+            raise
+        message = f"Stopped: another rank has died or cannot be reached. {what_survives(folder)}"
+        raise RunStopped(f"{message} The same command continues the run.\n{error}") from error
     except OSError as error:
         if not _is_full_disk(error):
             raise
         message = f"Stopped: {error.strerror}. {what_survives(folder)} Make room, then run the same command."
         raise RunStopped(message) from error
     threading.excepthook = report  # not after a failure, while that thread may still be on its way out
+
+
+def _is_lost_rank(error: RuntimeError) -> bool:
+    """Gloo has no exception class of its own."""
+    return isinstance(error, torch.distributed.DistNetworkError) or "gloo/transport" in str(error)
 
 
 def _is_full_disk(error: BaseException | None) -> bool:

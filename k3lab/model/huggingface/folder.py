@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from k3lab.model.config import ModelConfig
 from k3lab.model.errors import ModelError
 from k3lab.model.huggingface import settings, tensors
 from k3lab.model.k3 import K3
+from k3lab.model.stored import StoredTensor, Weights
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 MAX_SHARD_BYTES = 5 * 10**9
@@ -28,44 +29,60 @@ def read_config(folder: Path) -> ModelConfig:
         raise ModelError(f"{folder / 'config.json'}: {error}") from error
 
 
-def read_weights(folder: Path, config: ModelConfig) -> dict[str, Tensor]:
-    """The folder's weights as `K3`'s state dict, in their stored dtypes."""
-    names = set(_read_json(folder / INDEX).get("weight_map", {}).values()) if (folder / INDEX).exists() else {WEIGHTS}
-    with ExitStack() as stack:
-        holders: dict[str, Any] = {}
-        for name in sorted(names):
-            try:
-                shard = stack.enter_context(safe_open(folder / name, framework="pt"))
-            except (OSError, SafetensorError) as error:
-                raise ModelError(f"cannot read {folder / name}: {error}") from error
-            holders |= dict.fromkeys(shard.keys(), shard)
-        return tensors.from_official(config, holders, lambda name: holders[name].get_tensor(name))
+def read_weights(folder: Path, config: ModelConfig) -> Weights:
+    """The folder's weights as `K3`'s state dict, in their stored dtypes. Rows are read when they are asked for."""
+    files = set(_read_json(folder / INDEX).get("weight_map", {}).values()) if (folder / INDEX).exists() else {WEIGHTS}
+    stored = {}
+    for file in sorted(files):
+        try:
+            shard = safe_open(folder / file, framework="pt")
+        except (OSError, SafetensorError) as error:
+            raise ModelError(f"cannot read {folder / file}: {error}") from error
+        for name in shard.keys():  # noqa: SIM118 (it is no dict)
+            stored[name] = StoredTensor(torch.Size(shard.get_slice(name).get_shape()), partial(_rows, shard, name))
+    return tensors.from_official(config, stored)
 
 
 def write_folder(model: K3, folder: Path, dtype: torch.dtype, max_shard_bytes: int = MAX_SHARD_BYTES) -> None:
-    official = settings.to_official(model.config, str(dtype).removeprefix("torch."))
+    write_weights(model.config, model.state_dict(), folder, dtype, max_shard_bytes)
+
+
+def write_weights(
+    config: ModelConfig, weights: Weights, folder: Path, dtype: torch.dtype, max_shard_bytes: int = MAX_SHARD_BYTES
+) -> None:
+    """Only one shard is in memory at a time."""
+    official = settings.to_official(config, str(dtype).removeprefix("torch."))
     folder.mkdir(parents=True, exist_ok=True)
-    shards = list(_shards(tensors.to_official(model, dtype), max_shard_bytes))
-    if len(shards) == 1:
-        save_file(shards[0], folder / WEIGHTS, metadata={"format": "pt"})
-    else:
-        weight_map: dict[str, str] = {}
-        for number, shard in enumerate(shards, start=1):
-            name = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
-            save_file(shard, folder / name, metadata={"format": "pt"})
-            weight_map |= dict.fromkeys(shard, name)
-        total_size = sum(tensor.nbytes for shard in shards for tensor in shard.values())
+    contents, total_size = [], 0
+    for shard in _shards(tensors.to_official(config, weights, dtype), max_shard_bytes):
+        contents.append(list(shard))
+        total_size += sum(tensor.nbytes for tensor in shard.values())
+        save_file(shard, folder / f"{len(contents)}.partial", metadata={"format": "pt"})
+
+    # A shard's name has their number in it, which is known only now.
+    weight_map: dict[str, str] = {}
+    for number, names in enumerate(contents, start=1):
+        file = f"model-{number:05d}-of-{len(contents):05d}.safetensors" if contents[1:] else WEIGHTS
+        (folder / f"{number}.partial").replace(folder / file)
+        weight_map |= dict.fromkeys(names, file)
+    if contents[1:]:
         _write_json(folder / INDEX, {"metadata": {"total_size": total_size}, "weight_map": weight_map})
     _write_json(folder / "config.json", official)
 
 
+def _rows(shard: Any, name: str, start: int, stop: int) -> Tensor:
+    return shard.get_slice(name)[start:stop]
+
+
 def _shards(named_tensors: Iterator[tuple[str, Tensor]], max_bytes: int) -> Iterator[dict[str, Tensor]]:
+    """One dict, emptied and filled again."""
     shard: dict[str, Tensor] = {}
     size = 0
     for name, tensor in named_tensors:
         if shard and size + tensor.nbytes > max_bytes:
             yield shard
-            shard, size = {}, 0
+            shard.clear()
+            size = 0
         shard[name] = tensor
         size += tensor.nbytes
     yield shard

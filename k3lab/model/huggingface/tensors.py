@@ -1,7 +1,8 @@
 """Between the official tensors and `K3`'s state dict: other names, and experts stored one by one."""
 
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Iterator, Mapping
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from k3lab.model.config import ModelConfig
 from k3lab.model.errors import ModelError
 from k3lab.model.huggingface.mxfp4 import decode_mxfp4, encode_mxfp4
 from k3lab.model.k3 import K3
+from k3lab.model.stored import StoredTensor, Weights, whole
 
 # Ours, then theirs. They apply in this order.
 RENAMES = (
@@ -36,6 +38,7 @@ RENAMES = (
     (".experts.down_proj", ".experts.{expert}.w2.weight"),
 )
 ALWAYS_FLOAT32 = ("conv1d.weight", "A_log", "dt_bias", "o_norm.weight", "router.bias")
+MAX_READ_ELEMENTS = 2**28  # Of a stack of experts at once.
 
 
 def official_name(name: str, config: ModelConfig) -> str:
@@ -54,50 +57,51 @@ def official_name(name: str, config: ModelConfig) -> str:
     return prefix + name
 
 
-def to_official(model: K3, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
-    for name, tensor in _stored_tensors(model).items():
-        theirs = official_name(name, model.config)
-        if "{expert}" in theirs and model.config.expert_quantization:
-            for expert, matrix in enumerate(tensor.cpu()):  # From the master weights, whatever `dtype` is.
-                stem = theirs.format(expert=expert)
-                yield from zip((f"{stem}_packed", f"{stem}_scale"), encode_mxfp4(matrix), strict=True)
-            continue
-        tensor = tensor.to("cpu", torch.float32 if name.endswith(ALWAYS_FLOAT32) else dtype)
-        if "{expert}" in theirs:
-            yield from ((theirs.format(expert=expert), matrix.clone()) for expert, matrix in enumerate(tensor))
-        else:
+def to_official(config: ModelConfig, weights: Weights, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+    """Reads `weights` as it goes."""
+    for name, shape in _stored_shapes(config).items():
+        if name not in weights or weights[name].shape != shape:
+            raise ModelError(f"the weights lack {name} of shape {list(shape)}, which their settings call for")
+        theirs = official_name(name, config)
+        if "{expert}" not in theirs:
+            tensor = whole(weights[name]).to("cpu", torch.float32 if name.endswith(ALWAYS_FLOAT32) else dtype)
             yield theirs, (tensor[None] if name.endswith("_site.query") else tensor).contiguous()
+            continue
+        for expert, matrix in enumerate(_matrices(weights[name])):
+            stem = theirs.format(expert=expert)
+            if config.expert_quantization:  # From the master weights, whatever `dtype` is.
+                yield from zip((f"{stem}_packed", f"{stem}_scale"), encode_mxfp4(matrix.float()), strict=True)
+            else:
+                yield stem, matrix.to(dtype, copy=True)
 
 
-def from_official(config: ModelConfig, names: Collection[str], read: Callable[[str], Tensor]) -> dict[str, Tensor]:
-    """Our state dict from the stored tensors `names`. Each must be used, and have the shape that `config` implies."""
-    with torch.device("meta"):
-        expected = _stored_tensors(K3(config))
-    unused = set(names)
+def from_official(config: ModelConfig, stored: Mapping[str, StoredTensor]) -> Weights:
+    """Our state dict, still on the disk. Each stored tensor must be used, and have the shape that `config` implies."""
+    unused = set(stored)
 
-    def take(name: str, shape: torch.Size) -> Tensor:
+    def take(name: str, shape: torch.Size) -> Tensor | StoredTensor:
         # What is quantised shows in the names alone: the ignore list of quantization_config is incomplete.
-        parts = [f"{name}_packed", f"{name}_scale"] if f"{name}_packed" in names else [name]
-        if missing := [part for part in parts if part not in names]:
+        parts = [f"{name}_packed", f"{name}_scale"] if f"{name}_packed" in stored else [name]
+        if missing := [part for part in parts if part not in stored]:
             raise ModelError(f"the checkpoint has no tensor {missing[0]}, which config.json calls for")
         unused.difference_update(parts)
-        # bfloat16 holds every MXFP4 value exactly.
-        tensor = read(name) if parts == [name] else decode_mxfp4(*map(read, parts)).bfloat16()
+        tensor: Tensor | StoredTensor = stored[name] if parts == [name] else _decoded(*map(stored.__getitem__, parts))
         if name.endswith("A_log"):
-            tensor = tensor.flatten()[: shape[0]]  # The release pads it with zeros to head_dim.
+            tensor = whole(tensor).flatten()[: shape[0]]  # The release pads it with zeros to head_dim.
         elif name.endswith("res_proj.weight"):
-            tensor = tensor.flatten()
+            tensor = whole(tensor).flatten()
         if tensor.shape != shape:
             raise ModelError(f"{name} has shape {list(tensor.shape)}, but config.json implies {list(shape)}")
         return tensor
 
-    state = {}
-    for name, like in expected.items():
+    state: dict[str, Tensor | StoredTensor] = {}
+    for name, shape in _stored_shapes(config).items():
         theirs = official_name(name, config)
         if "{expert}" in theirs:
-            state[name] = torch.stack([take(theirs.format(expert=e), like.shape[1:]) for e in range(len(like))])
+            matrices = [take(theirs.format(expert=expert), shape[1:]) for expert in range(shape[0])]
+            state[name] = StoredTensor(shape, partial(_stack, matrices))
         else:
-            state[name] = take(theirs, like.shape)
+            state[name] = take(theirs, shape)
     if config.tie_word_embeddings:
         state["lm_head.weight"] = state["embed_tokens.weight"]
         unused.discard(official_name("lm_head.weight", config))
@@ -108,7 +112,27 @@ def from_official(config: ModelConfig, names: Collection[str], read: Callable[[s
     return state
 
 
-def _stored_tensors(model: K3) -> dict[str, Tensor]:
-    """Everything but a tied head and the MTP layer, which the release leaves out too."""
-    left_out = ("mtp.", "lm_head.") if model.config.tie_word_embeddings else ("mtp.",)
-    return {name: tensor for name, tensor in model.state_dict().items() if not name.startswith(left_out)}
+def _stored_shapes(config: ModelConfig) -> dict[str, torch.Size]:
+    """Of everything but a tied head and the MTP layer, which the release leaves out too."""
+    with torch.device("meta"):
+        state = K3(config).state_dict()
+    left_out = ("mtp.", "lm_head.") if config.tie_word_embeddings else ("mtp.",)
+    return {name: tensor.shape for name, tensor in state.items() if not name.startswith(left_out)}
+
+
+def _matrices(stack: Tensor | StoredTensor) -> Iterator[Tensor]:
+    at_once = max(1, MAX_READ_ELEMENTS // stack.shape[1:].numel())
+    for start in range(0, len(stack), at_once):
+        yield from stack[start : start + at_once].cpu()
+
+
+def _stack(matrices: list[Tensor | StoredTensor], start: int, stop: int) -> Tensor:
+    return torch.stack([whole(matrix) for matrix in matrices[start:stop]])
+
+
+def _decoded(packed: StoredTensor, scale: StoredTensor) -> StoredTensor:
+    def read(start: int, stop: int) -> Tensor:
+        # bfloat16 holds every MXFP4 value exactly.
+        return decode_mxfp4(whole(packed), whole(scale))[start:stop].bfloat16()
+
+    return StoredTensor(torch.Size([*packed.shape[:-1], 2 * packed.shape[-1]]), read)

@@ -1,14 +1,13 @@
-"""The checkpoint file: Lightning's, with an entry of ours that makes it a complete model."""
+"""What makes a checkpoint ours, finding a run's checkpoints, and reading one of either form."""
 
 import logging
-import pickle
-import zipfile
-import zlib
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from k3lab.checkpoints.files import DamagedCheckpointError, check_archive, explaining_damage
+from k3lab.checkpoints.shards import MAIN_FILE, attach_shards
 from k3lab.datamodules import Tokenizer
 from k3lab.errors import UserError
 from k3lab.model import ModelConfig
@@ -19,10 +18,6 @@ RECIPE_KEY = "k3lab_recipe"  # Only in the checkpoints of `fit`.
 FORMAT_VERSION = 1
 
 log = logging.getLogger(__name__)
-
-
-class DamagedCheckpointError(UserError):
-    """A checkpoint file that is cut short or corrupt."""
 
 
 def describe_model(
@@ -42,29 +37,32 @@ def checkpoints_in(run_dir: Path) -> list[Path]:
     return sorted((run_dir / "checkpoints").glob("step-*.ckpt"), reverse=True)
 
 
-def read_checkpoint(file: Path, verify: bool = True) -> dict[str, Any]:
-    """Map a checkpoint into memory without running any code from it. `verify` reads it all, to check its checksums."""
-    try:
-        with zipfile.ZipFile(file) as archive:
-            if verify and (record := archive.testzip()):
-                raise zipfile.BadZipFile(f"{record} fails its checksum")
+def is_checkpoint(path: Path) -> bool:
+    """Whether `path` names one checkpoint, and not a run folder or a Hugging Face folder."""
+    return path.is_file() or (path / MAIN_FILE).is_file()
+
+
+def read_checkpoint(path: Path, verify: bool = True) -> dict[str, Any]:
+    """Open a checkpoint without running any code from it. `verify` reads it all, to check its checksums.
+
+    A file's tensors are mapped into memory. A folder's weights and optimizer state are `StoredTensor`s.
+    """
+    file = path / MAIN_FILE if path.is_dir() else path
+    with explaining_damage(path):
+        check_archive(file, verify)
         checkpoint = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
-    except pickle.UnpicklingError as error:
-        raise UserError(f"{file} holds Python objects, and k3lab loads only tensors and plain containers") from error
-    except (zipfile.BadZipFile, zlib.error, OSError, EOFError, RuntimeError, ValueError) as error:
-        raise DamagedCheckpointError(f"{file} is damaged or is no checkpoint: {error}") from error
     if not isinstance(checkpoint, dict) or KEY not in checkpoint:
-        raise UserError(f"{file} was not written by a k3lab module")
+        raise UserError(f"{path} was not written by a k3lab module")
     if (version := checkpoint[KEY]["format_version"]) > FORMAT_VERSION:
-        raise UserError(f"{file} has format {version}, and this k3lab reads up to {FORMAT_VERSION}; upgrade k3lab")
-    return checkpoint
+        raise UserError(f"{path} has format {version}, and this k3lab reads up to {FORMAT_VERSION}; upgrade k3lab")
+    return attach_shards(checkpoint, path, verify)
 
 
-def read_newest_checkpoint(run_dir: Path, verify: bool = True) -> dict[str, Any]:
-    """The newest of a run's checkpoints that is whole."""
-    for file in checkpoints_in(run_dir):
+def newest_whole_checkpoint(run_dir: Path, verify: bool = True) -> tuple[Path, dict[str, Any]]:
+    """Its path and its content."""
+    for path in checkpoints_in(run_dir):
         try:
-            return read_checkpoint(file, verify)
+            return path, read_checkpoint(path, verify)
         except DamagedCheckpointError as error:
             log.warning("%s; trying the one before it", error)
     if not checkpoints_in(run_dir) and (others := sorted((run_dir / "checkpoints").glob("*.ckpt"))):
