@@ -12,7 +12,8 @@ from k3lab.inference.graphs import Bucket, Drawn, Graph, Recorder, can_capture
 from k3lab.inference.modes import evaluating
 from k3lab.inference.sublayers import DepthStep, Rows, Step, overwrite, rearranged
 from k3lab.model import K3, Cache, Context
-from k3lab.model.cache import PAGE, Continuation
+from k3lab.model.cache import pages_for
+from k3lab.model.continuation import Continuation
 from k3lab.ops.dispatch import requested_kernels
 from k3lab.ops.documents import Documents
 
@@ -21,6 +22,8 @@ _warn_once = functools.cache(logging.getLogger(__name__).warning)
 
 class Decoder:
     """Replays CUDA graphs where it can: on a GPU, with kernels allowed, and no module that must be called as it is."""
+
+    tokens_fed = draws = 1  # For each sequence in a step.
 
     def __init__(self, model: K3, cache: Cache, banned: Tensor, dtype: torch.dtype, cuda_graphs: bool) -> None:
         self.model, self.cache, self.banned, self.dtype, self.device = model, cache, banned, dtype, banned.device
@@ -55,9 +58,9 @@ class Decoder:
 
     def __call__(self, tokens: list[int], slots: np.ndarray, settings: np.ndarray) -> Drawn:
         """Feed each sequence its token, and draw the next. Returns the tokens and their log-probabilities."""
-        positions, truncate = self.cache.advance(slots, 1), sampling.truncates(settings)
+        positions, truncate = self.cache.advance(slots, self.tokens_fed), sampling.truncates(settings)
         columns = np.array([tokens, slots, positions, self.cache.places(slots, positions)])
-        table = self.cache.table[slots, : positions.max() // PAGE + 1]
+        table = self.cache.table[slots, : pages_for(positions.max() + self.tokens_fed)]
         context = None
         if None in self._steps:
             documents = Documents(torch.arange(len(slots) + 1), self.device)
@@ -75,7 +78,7 @@ class Decoder:
         if not self._graphs:
             self._recorder = Recorder(self.device)  # The last one's memory went with its graphs.
         if bucket not in self._graphs:
-            self._graphs[bucket] = Graph(bucket, self._forward, self._recorder, self.device)
+            self._graphs[bucket] = Graph(bucket, self._forward, self._recorder, self.device, self.draws)
         return self._graphs[bucket]
 
     def _forward(

@@ -11,14 +11,20 @@ from k3lab.datamodules import Encoded, Tokenizer
 from k3lab.errors import UserError
 from k3lab.inference.budget import affordable
 from k3lab.inference.decoder import Decoder
+from k3lab.inference.draft import check_speculation
 from k3lab.inference.generation import Generation
+from k3lab.inference.graphs import Drawn
 from k3lab.inference.modes import evaluating, inferring
 from k3lab.inference.prefill import Prefiller, Score
+from k3lab.inference.prefix_cache import PrefixCache
 from k3lab.inference.sampling import Sampling, distribution, draw, tabulate, truncates
 from k3lab.inference.scheduler import Scheduler
+from k3lab.inference.speculation import Speculator
 from k3lab.model import K3, Cache
 from k3lab.model.cache import PAGE, pages_for
 from k3lab.vision import ImageProcessor
+
+PROMPT_CHECKPOINTS = 64  # Slots for a prefix cache, beyond one for each seat.
 
 
 class Engine:
@@ -31,6 +37,9 @@ class Engine:
         prefill_tokens: prompt tokens in one step; longer prompts are fed in chunks.
         dtype: of the computation. By default bfloat16 on CUDA, and that of the weights elsewhere.
         cuda_graphs: whether decoding on a GPU replays captured graphs.
+        prefix_cache: whether every request leaves checkpoints, from which later prompts that begin alike go on.
+        host_cache_bytes: CPU memory for the checkpoints that are evicted from the device.
+        draft_tokens: how many tokens the MTP layer proposes in each step. 0 does not speculate.
     """
 
     def __init__(
@@ -44,22 +53,36 @@ class Engine:
         prefill_tokens: int = 4096,
         dtype: torch.dtype | None = None,
         cuda_graphs: bool = True,
+        prefix_cache: bool = False,
+        host_cache_bytes: int = 0,
+        draft_tokens: int = 0,
     ) -> None:
         limits = {"max_sequences": max_sequences, "cache_tokens": cache_tokens, "prefill_tokens": prefill_tokens}
         for name, value in limits.items():
             if value is not None and value < 1:
                 raise UserError(f"{name} must be at least 1, got {value}")
+        if host_cache_bytes < 0:
+            raise UserError(f"host_cache_bytes must be 0 or more, got {host_cache_bytes}")
+        check_speculation(model, draft_tokens)
         self.model, self.tokenizer, self.image_processor = model, tokenizer, image_processor
         self.device, self.dtype = model.lm_head.weight.device, _compute_dtype(model.lm_head.weight, dtype)
-        self.version = 0
         with torch.inference_mode(False):  # A trainer differentiates through `log_probs`.
             ids = torch.arange(model.config.vocab_size, device=self.device)
             self.banned = (ids >= tokenizer.vocab_size) | model.is_placeholder(ids)
 
-        budget = affordable(model.config, self.dtype, self.device, 2 * max_sequences)
+        slots = 2 * max_sequences + PROMPT_CHECKPOINTS * prefix_cache
+        budget = affordable(model.config, self.dtype, self.device, slots, drafts=draft_tokens > 0)
         cache = Cache(pages_for(cache_tokens or budget.tokens), budget.slots)
-        self._cached, self._cuda_graphs = model.supports_cache, cuda_graphs
-        self._scheduler = Scheduler(cache, min(max_sequences, budget.slots), prefill_tokens, chunked=self._cached)
+        self._cached, self._cuda_graphs, self._draft_tokens = model.supports_cache, cuda_graphs, draft_tokens
+        self._keeps_all = prefix_cache and self._cached
+        self._scheduler = Scheduler(
+            model.config,
+            PrefixCache(cache, host_cache_bytes),
+            min(max_sequences, budget.slots),
+            prefill_tokens,
+            chunked=self._cached,
+            marks_prompts=self._keeps_all,
+        )
         self._prefiller = Prefiller(model, image_processor, prefill_tokens)
         self._decoder: Decoder | None = None
         self._note_weights()
@@ -120,7 +143,7 @@ class Engine:
             return self._prefiller.score(sequences, lengths)
 
     def submit(self, prompt: Encoded, sampling: Sampling | None = None, *, keep: bool = False) -> Generation:
-        """Queue a prompt for `step`. With `keep`, its state outlives it for `follow_up`, as long as there is room."""
+        """Queue a prompt for `step`. With `keep`, its state goes to the prefix cache when it ends or is cancelled."""
         return self._add(prompt, [sampling or Sampling()], keep)[0]
 
     def submit_group(self, prompt: Encoded, samplings: Sequence[Sampling], *, keep: bool = False) -> list[Generation]:
@@ -133,7 +156,7 @@ class Engine:
         """The next turn: a finished generation's sequence, then `more`. Kept state is not computed again."""
         if not generation.finish_reason:
             raise UserError("only a finished generation can be followed up")
-        return self._add(generation.sequence.then(more), [sampling or Sampling()], keep, after=generation)[0]
+        return self._add(generation.sequence.then(more), [sampling or Sampling()], keep, first=generation.keep)[0]
 
     def step(self) -> list[Generation]:
         """Draw a token for each running sequence, then feed a chunk of waiting prompts. Returns those that finished."""
@@ -156,17 +179,22 @@ class Engine:
     def refresh(self) -> None:
         """Take up weights that have changed. Unfinished generations keep their tokens, and are fed again."""
         with inferring(self.device):
-            self._scheduler.reset()
+            self._scheduler.reset(new_weights=True)
             if self._decoder:
                 self._decoder.refresh()
         self._note_weights()
-        self.version += 1
 
     def release(self) -> None:
         """As `refresh`, and give up the memory of the cache, the graphs and the rearranged weights until needed."""
         self._decoder = None
         self.refresh()
-        self._scheduler.cache = Cache(self._scheduler.cache.max_pages, self._scheduler.cache.max_slots)
+        cache = self._scheduler.cache
+        self._scheduler.prefixes.cache = Cache(cache.max_pages, cache.max_slots)
+
+    @property
+    def version(self) -> int:
+        """How often the weights have been taken up anew."""
+        return self._scheduler.version
 
     @property
     def waiting(self) -> int:
@@ -180,7 +208,7 @@ class Engine:
     def cache_use(self) -> float:
         """From 0 to 1: the share in use of the pages or of the seats, whichever is fuller."""
         scheduler, cache = self._scheduler, self._scheduler.cache
-        return max(1 - cache.free_pages / cache.max_pages, len(scheduler.running) / scheduler.max_sequences)
+        return max(scheduler.pages_in_use / cache.max_pages, len(scheduler.running) / scheduler.max_sequences)
 
     def log_probs(self, logits: Tensor, sampling: Sampling) -> Tensor:
         """The distribution that `sampling` draws from, for `logits` [tokens, vocabulary]. It is differentiable."""
@@ -190,39 +218,49 @@ class Engine:
 
     def _check(self, prompt: Encoded, sampling: Sampling) -> None:
         self._prefiller.check(prompt, sampling.max_new_tokens)
-        if len(prompt.ids) + sampling.max_new_tokens > (room := self._scheduler.cache.max_pages * PAGE):
+        if len(prompt.ids) + sampling.max_new_tokens > (
+            room := self._scheduler.cache.max_pages * PAGE - self._draft_tokens
+        ):
             raise UserError(
                 f"{len(prompt.ids)} prompt tokens and {sampling.max_new_tokens} new ones exceed the cache's {room} "
                 "tokens; raise cache_tokens"
             )
 
-    def _add(
-        self, prompt: Encoded, samplings: Sequence[Sampling], keep: bool, after: Generation | None = None
-    ) -> list[Generation]:
+    def _add(self, prompt: Encoded, samplings: Sequence[Sampling], keep: bool, first: bool = False) -> list[Generation]:
         if samplings:
             self._check(prompt, max(samplings, key=lambda sampling: sampling.max_new_tokens))
-        members = [Generation(prompt, sampling, self.tokenizer, keep and self._cached) for sampling in samplings]
-        self._scheduler.add(prompt, members, after)
+        keep = self._keeps_all or (keep and self._cached)
+        members = [Generation(prompt, sampling, self.tokenizer, keep) for sampling in samplings]
+        self._scheduler.add(prompt, members, first)
         return members
 
     def _decode(self, finished: list[Generation]) -> None:
         scheduler = self._scheduler
         if scheduler.waiting and self._weight_edits() != self._edits:
             self.refresh()
-        slots = scheduler.plan_decode()
+        slots = scheduler.plan_decode(1 + self._draft_tokens)
         if not (running := list(scheduler.running)):
             return
-        settings = tabulate([generation.sampling for generation in running], scheduler.cache.lengths[slots] + 1)
-        if self._cached:
-            if self._decoder is None:
-                self._decoder = Decoder(self.model, scheduler.cache, self.banned, self.dtype, self._cuda_graphs)
-            drawn = self._decoder([generation.tokens[-1] for generation in running], slots, settings)
-        else:
+        samplings, positions = [generation.sampling for generation in running], scheduler.cache.lengths[slots] + 1
+        if not self._cached:
             with self._evaluating():
                 logits = self._prefiller.recompute([generation.sequence for generation in running])
             scheduler.cache.advance(slots, 1)
-            drawn = self._draw(logits, settings)
-        self._record(running, *drawn, finished)
+            self._record(running, self._draw(logits, tabulate(samplings, positions)), finished)
+        elif isinstance(decoder := self._ready_decoder(), Speculator):
+            try:
+                decoder.extend(running, slots, tabulate(samplings, positions, decoder.draws))
+            finally:  # After a failure too, or those that have finished would be queued again.
+                self._retire(running, finished)
+        else:
+            tokens = [generation.tokens[-1] for generation in running]
+            self._record(running, decoder(tokens, slots, tabulate(samplings, positions)), finished)
+
+    def _ready_decoder(self) -> Decoder:
+        if self._decoder is None:
+            parts = self.model, self._scheduler.cache, self.banned, self.dtype, self._cuda_graphs
+            self._decoder = Speculator(*parts, self._draft_tokens) if self._draft_tokens else Decoder(*parts)
+        return self._decoder
 
     def _prefill(self, finished: list[Generation]) -> None:
         scheduler = self._scheduler
@@ -230,8 +268,10 @@ class Engine:
             return
         if not self._cached:
             scheduler.cache.advance(*np.array([(request.slot, count) for request, count in pieces]).T)
+        decoder = self._ready_decoder() if self._draft_tokens else None
+        draft = decoder.draft if isinstance(decoder, Speculator) else None
         with self._evaluating():
-            logits = self._prefiller.next_logits(pieces, scheduler.cache if self._cached else None)
+            logits = self._prefiller.next_logits(pieces, scheduler.cache if self._cached else None, draft)
         scheduler.start()
         rows = {
             member: row
@@ -242,14 +282,20 @@ class Engine:
         if rows:
             positions = np.array([pieces[row][0].fed for row in rows.values()])
             settings = tabulate([generation.sampling for generation in rows], positions)
-            self._record(list(rows), *self._draw(logits[list(rows.values())], settings), finished)
+            self._record(list(rows), self._draw(logits[list(rows.values())], settings), finished)
 
     def _draw(self, logits: Tensor, settings: np.ndarray) -> tuple[Tensor, Tensor]:
         return draw(logits, self.banned, torch.from_numpy(settings).to(self.device), truncates(settings))
 
-    def _record(self, running: list[Generation], tokens: Tensor, log_probs: Tensor, finished: list[Generation]) -> None:
-        for generation, token, log_prob in zip(running, tokens.tolist(), log_probs.tolist(), strict=True):
+    def _record(self, running: list[Generation], drawn: Drawn, finished: list[Generation]) -> None:
+        for generation, token, log_prob in zip(running, *(part.tolist() for part in drawn), strict=True):
             if generation._append(token, log_prob):
+                self._scheduler.remove(generation)
+                finished.append(generation)
+
+    def _retire(self, running: list[Generation], finished: list[Generation]) -> None:
+        for generation in running:
+            if generation.finish_reason:
                 self._scheduler.remove(generation)
                 finished.append(generation)
 

@@ -15,6 +15,8 @@ class Generation:
         tokens: the new tokens, with the stop token that ended them.
         log_probs: of each, in the distribution that it was drawn from.
         finish_reason: None while it waits or runs.
+        cached_tokens: how many of the prompt's came from the prefix cache.
+        drafted, accepted: how many tokens a draft has proposed for it, and how many of those passed.
     """
 
     def __init__(self, prompt: Encoded, sampling: Sampling, tokenizer: Tokenizer, keep: bool = False) -> None:
@@ -22,6 +24,7 @@ class Generation:
         self.tokens: list[int] = []
         self.log_probs: list[float] = []
         self.finish_reason: Literal["stop", "length", "cancelled"] | None = None
+        self.cached_tokens = self.drafted = self.accepted = 0
         self._tokenizer = tokenizer
         self._stop_ids = tokenizer.stop_ids if sampling.stop_ids is None else sampling.stop_ids
         # The first `_read` tokens spell `_settled`. Decoding resumes from `_context`, a little before them, since

@@ -12,7 +12,7 @@ from k3lab.inference.sampling import PADDING
 FEWEST_ROWS = 8
 FEWEST_PAGES = 32
 
-Drawn = tuple[Tensor, Tensor]
+Drawn = tuple[Tensor, ...]  # Each with a row for each sequence: the tokens, their log-probabilities, and any more.
 Forward = Callable[
     [Tensor, Tensor, Tensor, bool], Drawn
 ]  # Columns, page table, sampling settings, whether to truncate.
@@ -63,25 +63,29 @@ class Graph:
     capture, whose trial run therefore changes no sequence.
     """
 
-    def __init__(self, bucket: Bucket, forward: Forward, recorder: Recorder, device: torch.device) -> None:
-        self._host = torch.zeros(bucket.rows * (6 + bucket.pages), dtype=torch.int64, pin_memory=device.type == "cuda")
-        self._columns, self._table, self._settings = (part.numpy() for part in _parts(self._host, bucket.rows))
-        self._settings[:] = PADDING
+    def __init__(self, bucket: Bucket, forward: Forward, recorder: Recorder, device: torch.device, draws: int) -> None:
+        size, self._padding = (
+            bucket.rows * (4 + 2 * draws + bucket.pages),
+            np.tile(np.array(PADDING, np.float32), draws),
+        )
+        self._host = torch.zeros(size, dtype=torch.int64, pin_memory=device.type == "cuda")
+        self._columns, self._table, self._settings = (part.numpy() for part in _parts(self._host, bucket))
+        self._settings[:] = self._padding
         self._inputs = self._host.to(device, copy=True)
-        columns, table, settings = _parts(self._inputs, bucket.rows)
+        columns, table, settings = _parts(self._inputs, bucket)
         self._replay, self._results = recorder.capture(lambda: forward(columns, table, settings, bucket.truncate))
 
     def __call__(self, columns: np.ndarray, table: np.ndarray, settings: np.ndarray) -> Drawn:
         """The results are overwritten by the next step."""
         rows, pages = table.shape
         self._columns[:, :rows], self._table[:rows, :pages], self._settings[:rows] = columns, table, settings
-        self._columns[:, rows:], self._table[rows:, 0], self._settings[rows:] = 0, 0, PADDING
+        self._columns[:, rows:], self._table[rows:, 0], self._settings[rows:] = 0, 0, self._padding
         self._inputs.copy_(self._host, non_blocking=True)
         self._replay()
-        tokens, log_probs = self._results
-        return tokens[:rows], log_probs[:rows]
+        return tuple(result[:rows] for result in self._results)
 
 
-def _parts(buffer: Tensor, rows: int) -> tuple[Tensor, Tensor, Tensor]:
-    columns, settings, table = buffer.tensor_split([4 * rows, 6 * rows])
-    return columns.view(4, rows), table.view(rows, -1), settings.view(torch.float32).view(rows, 4)
+def _parts(buffer: Tensor, bucket: Bucket) -> tuple[Tensor, Tensor, Tensor]:
+    rows = bucket.rows
+    columns, settings, table = buffer.tensor_split([4 * rows, len(buffer) - rows * bucket.pages])
+    return columns.view(4, rows), table.view(rows, -1), settings.view(torch.float32).view(rows, -1)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from k3lab.datamodules import Encoded
 from k3lab.errors import UserError
+from k3lab.inference.draft import DraftStep
 from k3lab.model import K3, Cache, Context
 from k3lab.ops.documents import Documents
 from k3lab.ops.rms_norm.reference import widened
@@ -87,7 +88,9 @@ class Prefiller:
             )
         return int(self._image_tokens(grids).sum())
 
-    def run(self, pieces: Sequence[tuple[Feed, int]], cache: Cache | None) -> tuple[Tensor, Documents]:
+    def run(
+        self, pieces: Sequence[tuple[Feed, int]], cache: Cache | None, draft: DraftStep | None = None
+    ) -> tuple[Tensor, Documents]:
         """Feed the next `count` tokens of each (feed, count). Returns their final hidden states, packed."""
         device = self.model.lm_head.weight.device
         self._encode_pictures([feed for feed, _ in pieces if feed.features is None], device)
@@ -103,11 +106,16 @@ class Prefiller:
         documents = Documents.from_lengths([count for _, count in pieces], device)
         embedding = self.model.embed(documents.to_device(torch.tensor(ids)), torch.cat(features) if features else None)
         continuation = cache.continued_by(documents, [feed.slot for feed, _ in pieces]) if cache else None
-        return self.model.backbone(embedding, Context(documents, cache=continuation))[0], documents
+        context = Context(documents, cache=continuation)
+        if draft and cache:
+            return draft.prefill(embedding, context, cache), documents
+        return self.model.backbone(embedding, context)[0], documents
 
-    def next_logits(self, pieces: Sequence[tuple[Feed, int]], cache: Cache | None) -> Tensor:
+    def next_logits(
+        self, pieces: Sequence[tuple[Feed, int]], cache: Cache | None, draft: DraftStep | None = None
+    ) -> Tensor:
         """[pieces, vocabulary]: for the token after each piece."""
-        hidden, documents = self.run(pieces, cache)
+        hidden, documents = self.run(pieces, cache, draft)
         return self.model.lm_head(hidden[documents.to_device(documents.offsets[1:] - 1)])
 
     def recompute(self, sequences: Sequence[Encoded]) -> Tensor:
@@ -170,9 +178,9 @@ class Prefiller:
         for feed in feeds:
             ids, own_patches, own_grids = feed.sequence
             if own_patches is not None and own_grids is not None:
-                new = self._image_tokens(own_grids).cumsum(0) > self._placeholders(ids[: feed.fed])
-                if new.any():
-                    owners.append(feed)
+                tokens, fed = self._image_tokens(own_grids), self._placeholders(ids[: feed.fed])
+                if (new := tokens.cumsum(0) > fed).any():
+                    owners.append((feed, fed - int(tokens[~new].sum())))  # A checkpoint may lie within a picture.
                     patches.append(own_patches[int(own_grids[~new].prod(1).sum()) :])
                     grids.append(own_grids[new])
         if owners:
@@ -181,8 +189,8 @@ class Prefiller:
                 self.image_processor.normalize(torch.cat(patches).to(device)), torch.cat(grids)
             )
             counts = [int(self._image_tokens(grid).sum()) for grid in grids]
-            for feed, own in zip(owners, features.split(counts), strict=True):
-                feed.features = own
+            for (feed, skipped), own in zip(owners, features.split(counts), strict=True):
+                feed.features = own[skipped:]
 
     def _image_tokens(self, grids: Tensor) -> Tensor:
         assert self.model.config.vision_config is not None

@@ -17,6 +17,7 @@ from k3lab.ops.decode.reference import tempered
 _RECORD = np.dtype([("seed", "<u8"), ("settings", "<f4", 3)])
 _TEMPERATURES = 1e-20, 1e20  # Logits divided by these stay finite in float32.
 _NO_TOP_K = 2**30
+_DRAWS_APART = 2**40  # Beyond any position.
 PADDING = 0, _NO_TOP_K, 1, 0  # The settings of a row that no sequence fills.
 
 
@@ -64,14 +65,19 @@ class Sampling:
         return struct.pack("<Q3f", self.seed, temperature, min(self.top_k or _NO_TOP_K, _NO_TOP_K), self.top_p)
 
 
-def tabulate(samplings: Iterable[Sampling], positions: np.ndarray) -> np.ndarray:
-    """[rows, 4] float32: temperature, top-k, top-p, and the uniform number for the token at each of `positions`."""
+def tabulate(samplings: Iterable[Sampling], positions: np.ndarray, draws: int = 1) -> np.ndarray:
+    """[rows, 4] float32: temperature, top-k, top-p, and the uniform number for the token at each of `positions`.
+
+    With more `draws`, so many such tables side by side, each with numbers of its own.
+    """
     records = np.frombuffer(b"".join([sampling._record for sampling in samplings]), _RECORD)
+    if draws > 1:
+        records, positions = records.repeat(draws), (positions[:, None] + _DRAWS_APART * np.arange(draws)).flatten()
     # SplitMix64, started from a scrambled seed so that the streams of neighbouring seeds do not overlap.
     bits = _scramble(_scramble(records["seed"]) + (positions.astype(np.uint64) + 1) * np.uint64(0x9E3779B97F4A7C15))
     settings = np.empty((len(records), 4), np.float32)
     settings[:, :3], settings[:, 3] = records["settings"], (bits >> 40) / 2**24
-    return settings
+    return settings.reshape(-1, 4 * draws)
 
 
 def _scramble(x: np.ndarray) -> np.ndarray:
@@ -96,6 +102,40 @@ def draw(logits: Tensor, banned: Tensor, settings: Tensor, truncate: bool) -> tu
     """A token for each row, and its log-probability."""
     logits = _truncated(logits, banned, settings) if truncate else logits
     return decode.draw(logits, banned, settings[:, 0], settings[:, 3])
+
+
+def settle(
+    drafts: Tensor, draft_logits: Tensor, logits: Tensor, banned: Tensor, settings: Tensor, verdicts: Tensor,
+    truncate: bool,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    """Rejection sampling: tokens that are distributed as `draw` would give them, whatever the draft.
+
+    A draft token d passes with probability p(d) / q(d). In place of the first that fails, one is drawn from
+    max(p − q, 0); if none fails, one more is drawn from p.
+
+    Args:
+        drafts: [rows, k], drawn from `draft_logits` [rows, k, vocabulary].
+        logits: [rows, k + 1, vocabulary], the model's before each draft token and after the last.
+        verdicts: [rows, k] uniform numbers.
+
+    Returns:
+        Tokens and their log-probabilities, both [rows, k + 1], and how many drafts passed. One more token is valid.
+    """
+    (rows, count), greedy = drafts.shape, settings[:, :1] == 0
+    both = torch.cat([logits, draft_logits], 1).flatten(0, 1)
+    both = distribution(both, banned, settings.repeat_interleave(2 * count + 1, 0), truncate)
+    p, q = both.unflatten(0, (rows, -1)).split([count + 1, count], 1)
+    ratios = (p.gather(2, drafts[..., None]) - q.gather(2, drafts[..., None]))[..., 0].exp()
+    passed = torch.where(greedy, drafts == p[:, :-1].argmax(2), verdicts < ratios).cumprod(1).sum(1, keepdim=True)
+
+    wanted = p.take_along_dim(passed[..., None], 1)[:, 0]
+    lacking = (wanted.exp() - q.take_along_dim(passed.clamp_max(count - 1)[..., None], 1)[:, 0].exp()).clamp_min(0)
+    # Where p and q differ by rounding alone, a draft can fail and leave nothing lacking.
+    corrects = ~greedy & (passed < count) & (lacking.sum(1, keepdim=True) > 0)
+    plain = torch.cat([settings[:, :1].sign(), settings[:, 1:]], 1)  # The temperature has been applied.
+    last, _ = draw(lacking.log().where(corrects, wanted), banned, plain, truncate=False)
+    tokens = torch.cat([drafts, last[:, None]], 1).scatter_(1, passed, last[:, None])
+    return tokens, p.gather(2, tokens[..., None])[..., 0], passed[:, 0]
 
 
 def _truncated(logits: Tensor, banned: Tensor, settings: Tensor) -> Tensor:

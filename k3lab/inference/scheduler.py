@@ -1,4 +1,4 @@
-"""Which sequences hold a place in the cache: admission, preemption, and state kept for a next turn."""
+"""Which sequences hold a place in the cache: admission, preemption, and where checkpoints are left."""
 
 from collections import deque
 from dataclasses import dataclass, field
@@ -8,7 +8,10 @@ import numpy as np
 from k3lab.datamodules import Encoded
 from k3lab.inference.generation import Generation
 from k3lab.inference.prefill import Feed
-from k3lab.model.cache import Cache, pages_for
+from k3lab.inference.prefix_cache import Checkpoint, PrefixCache
+from k3lab.inference.prefixes import HASH_BLOCK, Prefix
+from k3lab.model import ModelConfig
+from k3lab.model.cache import PAGE, Cache, pages_for
 
 REFILL_SHARE = 8  # A prefill costs several decoding steps, so a full engine waits until 1/8 of its seats are free.
 
@@ -18,26 +21,56 @@ class Request(Feed):
     """Generations that share everything up to their next token."""
 
     members: list[Generation] = field(default_factory=list)
-    after: Generation | None = None  # The previous turn, whose state may have been kept.
+    keep: bool = False  # Whether its state goes to the prefix cache when it leaves.
+    prefix: Prefix | None = None
+    stops: list[int] = field(default_factory=list)  # Where it has yet to leave a checkpoint, last first.
+    cached: int | None = None  # The least that it has found in the prefix cache.
 
 
 class Scheduler:
-    """First come, first served; but a sequence that has run before goes to the front."""
+    """First come, first served; but a sequence that has run before goes to the front.
 
-    def __init__(self, cache: Cache, max_sequences: int, prefill_tokens: int, chunked: bool) -> None:
-        self.cache, self.max_sequences = cache, max_sequences
+    Args:
+        chunked: whether a prompt may be fed in pieces.
+        marks_prompts: whether prompts leave checkpoints on the way, for other prompts that begin alike.
+    """
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        prefixes: PrefixCache,
+        max_sequences: int,
+        prefill_tokens: int,
+        *,
+        chunked: bool,
+        marks_prompts: bool,
+    ) -> None:
+        self.prefixes, self.max_sequences = prefixes, max_sequences
+        self.version = 0  # Of the weights.
         self.running: dict[Generation, int] = {}  # To its slot, oldest first.
         self.waiting: dict[Generation, Request] = {}
         self._prefill_tokens, self._chunked = prefill_tokens, chunked
+        self._config, self._marks_prompts = config, marks_prompts
         self._queue: deque[Request] = deque()
-        self._admitted: list[Request] = []  # Between steps at most one, which is partly fed.
-        self._kept: dict[Generation | None, int] = {}  # To its slot, oldest first.
+        self._admitted: list[Request] = []  # Between steps, those that are partly fed.
+        self._names: dict[Generation, Prefix] = {}  # Of what was fed, for each running one that is to be kept.
 
-    def add(self, sequence: Encoded, members: list[Generation], after: Generation | None = None) -> None:
+    @property
+    def cache(self) -> Cache:
+        return self.prefixes.cache
+
+    @property
+    def pages_in_use(self) -> int:
+        """Without those that only checkpoints hold, which make way."""
+        if not self.prefixes:
+            return self.cache.max_pages - self.cache.free_pages
+        return self.cache.count_pages([*self.running.values(), *(request.slot for request in self._admitted)])
+
+    def add(self, sequence: Encoded, members: list[Generation], first: bool = False) -> None:
         for start in range(0, len(members), self.max_sequences):
-            request = Request(sequence, members=members[start : start + self.max_sequences], after=after)
+            request = Request(sequence, members=members[start : start + self.max_sequences], keep=members[0].keep)
             self.waiting |= dict.fromkeys(request.members, request)
-            (self._queue.appendleft if after in self._kept else self._queue.append)(request)
+            (self._queue.appendleft if first else self._queue.append)(request)
 
     def remove(self, generation: Generation) -> None:
         """It has finished, or is cancelled."""
@@ -45,28 +78,27 @@ class Scheduler:
             request.members.remove(generation)
             if not request.members and request in self._admitted:
                 self._admitted.remove(request)
-                self.cache.close(request.slot)
-        elif generation.keep and generation.finish_reason != "cancelled":
-            self._kept[generation] = self.running.pop(generation)
-            if len(self._kept) > self.cache.max_slots - self.max_sequences:
-                self._evict()
+                self._vacate(request.slot, request.prefix if request.keep else None)
         else:
-            self.cache.close(self.running.pop(generation))
+            self._vacate(self.running.pop(generation), self._whole_name(generation))
 
-    def reset(self) -> None:
-        """Empty the cache. Whatever is unfinished waits to be fed again."""
+    def reset(self, new_weights: bool = False) -> None:
+        """Empty the cache, checkpoints and all. Whatever is unfinished waits to be fed again."""
         while self._admitted or self.running:
             self._requeue_youngest()
-        self._kept.clear()
+        for request in self._queue:
+            request.prefix, request.fed = None, 0
+        self.version += new_weights
         self.cache.clear()
+        self.prefixes = PrefixCache(self.cache, self.prefixes.host_bytes)
 
-    def plan_decode(self) -> np.ndarray:
-        """The slots of the running sequences, once each has room for one more token."""
+    def plan_decode(self, tokens: int = 1) -> np.ndarray:
+        """The slots of the running sequences, once each has room for so many more tokens."""
         while True:
             slots = np.fromiter(self.running.values(), np.int64, len(self.running))
-            if self._make_room(self.cache.missing_pages(slots, self.cache.lengths[slots] + 1).sum()):
+            if self.prefixes.make_room(self.cache.missing_pages(slots, self.cache.lengths[slots] + tokens).sum()):
                 return slots
-            self.cache.close(self._requeue_youngest())
+            self._vacate(*self._requeue_youngest())
 
     def plan_prefill(self) -> list[tuple[Request, int]]:
         """Requests, and how many of their tokens to feed in this step."""
@@ -77,71 +109,101 @@ class Scheduler:
         budget = self._prefill_tokens
         while budget > 0 and (len(pieces) < len(self._admitted) or self._admit(seats)):
             request = self._admitted[len(pieces)]
-            pieces.append((request, min(request.left, budget) if self._chunked else request.left))
-            budget, seats = budget - request.left, seats - len(request.members)
+            count = request.stops[-1] - request.fed if request.stops else request.left
+            pieces.append((request, min(count, budget) if self._chunked else count))
+            budget, seats = budget - count, seats - len(request.members)
         return pieces
 
     def start(self) -> None:
         """The members of the requests that are now fed begin to run, as far as there are pages to tell them apart."""
+        self._leave_checkpoints()
         sources: list[int] = []
-        forks: list[Generation] = []
+        forks: list[tuple[Generation, Request]] = []
         for request in [request for request in self._admitted if not request.left]:
             first, *others = request.members
             for member in others:
-                if self._make_room(len(forks) + 1):
+                if self.prefixes.make_room(len(forks) + 1, len(forks) + 1):
                     sources.append(request.slot)
-                    forks.append(member)
+                    forks.append((member, request))
                 else:
+                    request.members.remove(member)
                     self._requeue(member)
             self._admitted.remove(request)
-            self._run(first, request.slot)
-        for member in forks:
-            self._run(member, 0)  # Should the copy fail, `reset` finds them here.
-        self.running.update(zip(forks, self.cache.fork(sources), strict=True))
+            self._run(first, request, request.slot)
+            for member in request.members[1:]:
+                self._run(member, request, 0)  # Should the copy fail, `reset` finds them here.
+        self.running.update(zip((member for member, _ in forks), self.cache.fork(sources), strict=True))
 
-    def _run(self, generation: Generation, slot: int) -> None:
+    def _run(self, generation: Generation, request: Request, slot: int) -> None:
         del self.waiting[generation]
         self.running[generation] = slot
+        if request.keep and request.prefix:
+            self._names[generation] = request.prefix
+        if not generation.tokens:
+            generation.cached_tokens = request.cached or 0
 
     def _admit(self, seats: int) -> bool:
         while self._queue and not self._queue[0].members:
             self._queue.popleft()
         if not self._queue or len(self._queue[0].members) > seats:
             return False
-        request = self._queue[0]
-        kept = self._kept.get(request.after)
-        fed = 0 if kept is None else int(self.cache.lengths[kept])
-        pages = pages_for(len(request.sequence.ids)) - pages_for(fed)
+        request, others = self._queue[0], self.max_sequences - seats
+        if request.prefix is None and (request.keep or self.prefixes):
+            request.prefix = Prefix.of(request.sequence, self._config, self.version)
+        hit = self.prefixes.find(request.prefix) if request.prefix else None
         # A spare page for each sequence, so that admitting one does not at once preempt another.
-        others = self.max_sequences - seats
-        if not self._make_room(pages + others + len(request.members), spared=request.after) and others:
+        spare = others + len(request.members)
+        if not self._make_room(request, hit, spare) and others:
             return False
-        request.slot = self.cache.open() if kept is None else self._kept.pop(request.after)
-        request.fed, request.after = fed, None
+        if hit and hit.slot is not None and not self._make_room(request, hit, 0):
+            self.prefixes.evict(hit)  # There is no room for it beside its copy.
+            return self._admit(seats)
+        request.slot, request.fed = (self.prefixes.resume(hit), hit.length) if hit else (self.cache.open(), 0)
+        request.cached = request.fed if request.cached is None else min(request.cached, request.fed)
+        request.stops = self._stops(request.prefix, request.fed) if self._marks_prompts and request.prefix else []
         self._admitted.append(self._queue.popleft())
         self.cache.reserve(request.slot, len(request.sequence.ids))
         return True
 
-    def _make_room(self, pages: int, spared: Generation | None = None) -> bool:
-        while self.cache.free_pages < pages and len(self._kept) > (spared in self._kept):
-            self._evict(spared)
-        return self.cache.free_pages >= pages
+    def _make_room(self, request: Request, hit: Checkpoint | None, spare: int) -> bool:
+        shared = hit.length // PAGE if hit and hit.slot is not None else 0
+        return self.prefixes.make_room(pages_for(len(request.sequence.ids)) - shared + spare, 1, pinned=hit)
 
-    def _evict(self, spared: Generation | None = None) -> None:
-        oldest = next(generation for generation in self._kept if generation is not spared)
-        self.cache.close(self._kept.pop(oldest))
+    def _stops(self, prefix: Prefix, fed: int) -> list[int]:
+        """The last hash boundary; boundaries at doubling distances before it; and where it leaves a known sequence."""
+        last = (prefix.length - 1) // HASH_BLOCK * HASH_BLOCK
+        earlier = (last - (self._prefill_tokens << power) for power in range(last.bit_length()))
+        stops = {last, self.prefixes.known_length(prefix), *(stop // HASH_BLOCK * HASH_BLOCK for stop in earlier)}
+        return sorted((stop for stop in stops if fed < stop <= last), reverse=True)
 
-    def _requeue_youngest(self) -> int:
-        """Returns the slot that it had."""
+    def _leave_checkpoints(self) -> None:
+        for request in self._admitted:
+            if request.prefix and request.stops and request.stops[-1] == request.fed:
+                request.stops.pop()
+                if self.prefixes.make_room(0, 1):
+                    self.prefixes.add(request.prefix, self.cache.fork([request.slot])[0])
+
+    def _vacate(self, slot: int, kept_as: Prefix | None) -> None:
+        if kept_as and self.cache.lengths[slot]:
+            self.prefixes.add(kept_as, slot)
+        else:
+            self.cache.close(slot)
+
+    def _whole_name(self, generation: Generation) -> Prefix | None:
+        """For one that stops running."""
+        fed = self._names.pop(generation, None)
+        return fed and fed.then(generation.tokens[fed.length - len(generation.prompt.ids) :])
+
+    def _requeue_youngest(self) -> tuple[int, Prefix | None]:
+        """Returns the slot that it had, and the name to keep that under."""
         if self._admitted:
             request = self._admitted.pop()
             self._queue.appendleft(request)
             request.features = None
-            return request.slot
+            return request.slot, request.prefix if request.keep else None
         generation, slot = self.running.popitem()
         self._requeue(generation)
-        return slot
+        return slot, self._whole_name(generation)
 
     def _requeue(self, generation: Generation) -> None:
-        self.waiting[generation] = Request(generation.sequence, members=[generation])
-        self._queue.appendleft(self.waiting[generation])
+        self.add(generation.sequence, [generation], first=True)

@@ -22,7 +22,16 @@ from k3lab.model.mla import GatedMLA
 from k3lab.model.moe import Experts, LatentMoE, Router
 from k3lab.model.residuals import site_queries
 from k3lab.ops.attention import sigmoid_gate
-from k3lab.ops.decode import ExpertWeights, KDAWeights, depth_step, kda_step, paged_attention, step_experts
+from k3lab.ops.decode import (
+    ExpertWeights,
+    KDAWeights,
+    depth_step,
+    kda_look_ahead,
+    kda_replay,
+    kda_step,
+    paged_attention,
+    step_experts,
+)
 from k3lab.ops.experts import routed_experts
 from k3lab.ops.glu import glu
 from k3lab.ops.microscaling import MXFP4, MXFP8, fake_quantize
@@ -54,10 +63,22 @@ class KDAStep:
         self.weights = KDAWeights(filters, A_log, dt_bias, gain, kda.lower_bound, kda.o_norm.eps)
 
     def __call__(self, x: Tensor, rows: Rows) -> Tensor:
-        kda, (taps, channels) = self.kda, self.weights.filters.shape
-        windows = rows.cache.states(kda.q_conv1d, (taps - 1, channels), x.dtype, x.device)
-        states = rows.cache.states(kda, kda.state_shape, torch.promote_types(x.dtype, torch.float32), x.device)
-        return F.linear(kda_step(F.linear(x, self.into), self.weights, windows, states, rows.slots), self.out)
+        pools = self._pools(rows.cache)
+        return F.linear(kda_step(F.linear(x, self.into), self.weights, *pools, rows.slots), self.out)
+
+    def look_ahead(self, x: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
+        """For several tokens of each slot, without moving its state. Also returns what `replay` takes."""
+        projected = F.linear(x, self.into).unflatten(0, (len(rows.slots), -1))
+        out = kda_look_ahead(projected, self.weights, *self._pools(rows.cache), rows.slots)
+        return F.linear(out.flatten(0, 1), self.out), projected
+
+    def replay(self, projected: Tensor, cache: Cache, slots: Tensor, counts: Tensor) -> None:
+        kda_replay(projected, self.weights, *self._pools(cache), slots, counts)
+
+    def _pools(self, cache: Cache) -> tuple[Tensor, Tensor]:
+        kda, (taps, channels), dtype, device = self.kda, self.weights.filters.shape, self.into.dtype, self.into.device
+        windows = cache.states(kda.q_conv1d, (taps - 1, channels), dtype, device)
+        return windows, cache.states(kda, kda.state_shape, torch.promote_types(dtype, torch.float32), device)
 
 
 class MLAStep:
@@ -76,21 +97,28 @@ class MLAStep:
 
     def __call__(self, x: Tensor, rows: Rows) -> Tensor:
         mla = self.mla
-        q, latent, shared_key, *gate = F.linear(x, self.into)[:, : sum(self.sizes)].split(self.sizes, 1)
-        if self.q_proj is not None:
-            q = F.linear(mla.q_a_layernorm(q), self.q_proj)
-        q = q.unflatten(1, (mla.num_heads, -1))
-        if mla.rope_theta is not None:
-            q, shared_key = mla.rotated(q, shared_key, rows.positions)
-        row = torch.cat([mla.kv_a_layernorm(latent), shared_key], 1)
-        pages = rows.cache.rows(mla, row)
-        pages.flatten(0, 1).index_copy_(0, rows.places, row)
-
+        q, gate, pages = self.remember(x, rows.cache, rows.positions, rows.places)
         q_content, q_shared = q.split([mla.content_dim, mla.shared_dim], 2)
         q_latent = torch.bmm(q_content.transpose(0, 1), self.keys).transpose(0, 1)
         mixed = paged_attention(q_latent, q_shared, pages, rows.table, rows.positions, q.shape[2] ** -0.5)
         out = torch.bmm(mixed.transpose(0, 1), self.values.mT).transpose(0, 1).flatten(1)
         return F.linear(sigmoid_gate(out, *gate) if gate else out, self.out)
+
+    def remember(
+        self, x: Tensor, cache: Cache, positions: Tensor, places: Tensor
+    ) -> tuple[Tensor, list[Tensor], Tensor]:
+        """Write the tokens' rows. Returns their queries, the gate's logits if there is one, and the pool of pages."""
+        mla = self.mla
+        q, latent, shared_key, *gate = F.linear(x, self.into)[:, : sum(self.sizes)].split(self.sizes, 1)
+        if self.q_proj is not None:
+            q = F.linear(mla.q_a_layernorm(q), self.q_proj)
+        q = q.unflatten(1, (mla.num_heads, -1))
+        if mla.rope_theta is not None:
+            q, shared_key = mla.rotated(q, shared_key, positions)
+        row = torch.cat([mla.kv_a_layernorm(latent), shared_key], 1)
+        pages = cache.rows(mla, row)
+        pages.flatten(0, 1).index_copy_(0, places, row)
+        return q, gate, pages
 
 
 class MoEStep:
@@ -166,6 +194,13 @@ class DepthStep:
         adds = site > 0 and count == self.counts[site - 1]
         return depth_step(sources[:count], output, adds, self.queries[site], self.gains[site], self.eps)
 
+    def last_mixture(self, sources: Tensor) -> Tensor:
+        """What the last site has read, normalised but without its gain."""
+        ones = torch.ones_like(self.gains[-1])
+        if self.queries is None:
+            return rms_norm(sources[0], ones, self.eps)
+        return depth_step(sources, sources[-1], False, self.queries[-1], ones, self.eps)
+
 
 Step = KDAStep | MLAStep | MoEStep | DenseStep | HeadStep
 
@@ -181,7 +216,7 @@ _PARTS = {*_STEPS, Experts, Router, RMSNorm, ShortConvolution, nn.Identity}
 
 def rearranged(module: nn.Module, dtype: torch.dtype) -> Step | None:
     """None for a module that must be called as it is, since it or a part of it is the user's own or has hooks."""
-    return _STEPS[type_before_parametrizations(module)](module, dtype) if _is_plain(module) else None
+    return _STEPS[type_before_parametrizations(module)](module, dtype) if is_plain(module) else None
 
 
 def overwrite(old: Step | DepthStep | None, new: Step | DepthStep | None, borrowed: set[int]) -> bool:
@@ -202,13 +237,13 @@ def overwrite(old: Step | DepthStep | None, new: Step | DepthStep | None, borrow
     return True
 
 
-def _is_plain(module: nn.Module) -> bool:
+def is_plain(module: nn.Module) -> bool:
     """A parametrization, such as fake quantisation, counts as plain: reading the weight applies it."""
     return (
         type_before_parametrizations(module) in _PARTS
         and not (module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
         and not (isinstance(module, nn.Linear) and module.bias is not None)
-        and all(_is_plain(child) for name, child in module.named_children() if name != "parametrizations")
+        and all(is_plain(child) for name, child in module.named_children() if name != "parametrizations")
     )
 
 

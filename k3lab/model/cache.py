@@ -1,18 +1,19 @@
 """What the mixers remember of sequences that are fed in pieces: states of a fixed size, and rows in pages."""
 
 from collections.abc import Hashable, Sequence
-from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from k3lab.model.continuation import Continuation
 from k3lab.model.errors import ModelError
 from k3lab.ops.documents import Documents
 
 PAGE = 32  # Tokens.
 FIRST_PAGES = 256  # A pool starts with these, and doubles.
+
+Copies = dict[Hashable, Tensor]  # In CPU memory, by owner.
 
 
 def pages_for(tokens: int) -> int:
@@ -45,6 +46,24 @@ class Cache:
     def free_pages(self) -> int:
         return self.max_pages - (len(self._users) - 1 - len(self._spare_pages))
 
+    @property
+    def free_slots(self) -> int:
+        return self.max_slots - (len(self.lengths) - 1 - len(self._spare_slots))
+
+    def pages(self, slot: int, tokens: range) -> np.ndarray:
+        """Those that hold these tokens of a sequence."""
+        return self.table[slot, tokens.start // PAGE : pages_for(tokens.stop)]
+
+    def count_pages(self, slots: list[int]) -> int:
+        """How many these sequences hold between them."""
+        held = np.zeros(len(self._users), bool)
+        held[self.table[slots]] = True
+        return int(held[1:].sum())
+
+    def bytes_of(self, slot: int) -> int:
+        page = sum(pool[0].nbytes for pool in self._rows.values())
+        return sum(pool[0].nbytes for pool in self._states.values()) + page * int(self._held[slot])
+
     def states(self, owner: Hashable, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
         """`owner`'s pool of states, [slots, *shape]."""
         if owner not in self._states:
@@ -71,11 +90,17 @@ class Cache:
         return self._spare_slots.pop()
 
     def close(self, slot: int) -> None:
-        pages = self.table[slot, : self._held[slot]]
+        self.lengths[slot] = 0
+        self.trim(slot)
+        self._spare_slots.append(slot)
+
+    def trim(self, slot: int) -> None:
+        """Give back the pages that were reserved beyond a sequence's length."""
+        needed = pages_for(int(self.lengths[slot]))
+        pages = self.table[slot, needed : self._held[slot]]
         self._users[pages] -= 1
         self._spare_pages += pages[self._users[pages] == 0].tolist()
-        pages[:] = self.lengths[slot] = self._held[slot] = 0
-        self._spare_slots.append(slot)
+        pages[:], self._held[slot] = 0, needed
 
     def clear(self) -> None:
         """Close every sequence, and leave the pools where they are."""
@@ -113,19 +138,33 @@ class Cache:
         for source, target in zip(sources, targets, strict=True):
             length = int(self.lengths[source])
             full = length // PAGE
-            self.table[target, :full], self._held[target], self.lengths[target] = (
-                self.table[source, :full],
-                full,
-                length,
-            )
-            self._users[self.table[source, :full]] += 1
+            self._begin_like(target, source, full, length)
             if length % PAGE:
-                self.reserve(target, length)
                 copied_from.append(int(self.table[source, full]))
                 copied_to.append(int(self.table[target, full]))
         _copy(self._states, list(sources), targets)
         _copy(self._rows, copied_from, copied_to)
         return targets
+
+    def copy_states(self, slot: int) -> Copies:
+        return {owner: pool[slot].to("cpu", copy=True) for owner, pool in self._states.items()}
+
+    def copy_rows(self, slot: int, tokens: range) -> Copies:
+        pages = torch.from_numpy(self.pages(slot, tokens))
+        return {owner: pool.index_select(0, pages.to(pool.device)).cpu() for owner, pool in self._rows.items()}
+
+    def restore(self, length: int, states: Copies, rows: list[tuple[range, Copies]], donor: int, shared: int) -> int:
+        """A new sequence from copies. Its first `shared` pages are those of the sequence in slot `donor`."""
+        slot = self.open()
+        self._begin_like(slot, donor, shared, length)
+        for owner, state in states.items():
+            self._states[owner][slot] = state
+        for tokens, copies in rows:
+            pages = torch.from_numpy(self.pages(slot, tokens))
+            for owner, copy in copies.items():
+                pool = self._rows[owner]
+                pool.index_copy_(0, pages.to(pool.device), copy.to(pool.device))
+        return slot
 
     def advance(self, slots: np.ndarray, counts: np.ndarray | int) -> np.ndarray:
         """Count `counts` more tokens in each sequence, with pages for them. Returns the lengths before."""
@@ -140,7 +179,7 @@ class Cache:
         """Where these tokens' rows are in a pool whose pages are laid end to end."""
         return self.table[slots, positions // PAGE] * PAGE + positions % PAGE
 
-    def continued_by(self, documents: Documents, slots: Sequence[int] | None = None) -> "Continuation":
+    def continued_by(self, documents: Documents, slots: Sequence[int] | None = None) -> Continuation:
         """Document `i` continues the sequence in `slots[i]`; by default, the one that it continued last time."""
         if slots is None:
             count = len(self.lengths) - 1 - len(self._spare_slots)
@@ -149,6 +188,12 @@ class Cache:
             slots = range(1, count + 1) if count else [self.open() for _ in range(len(documents))]
         chosen = np.array(slots, np.int64)
         return Continuation(self, chosen, self.advance(chosen, documents.lengths.numpy()), documents)
+
+    def _begin_like(self, slot: int, source: int, shared: int, length: int) -> None:
+        pages = self.table[source, :shared]
+        self.table[slot, :shared], self._held[slot], self.lengths[slot] = pages, shared, length
+        self._users[pages] += 1
+        self.reserve(slot, length)
 
 
 def _grow(pools: dict[Hashable, Tensor], size: int) -> None:
@@ -162,81 +207,3 @@ def _copy(pools: dict[Hashable, Tensor], sources: list[int], targets: list[int])
         source, target = torch.tensor([sources, targets], device=next(iter(pools.values())).device)
         for pool in pools.values():
             pool.index_copy_(0, target, pool.index_select(0, source))
-
-
-class History(NamedTuple):
-    """Each sequence's remembered rows followed by its new ones, packed."""
-
-    rows: Tensor
-    documents: Documents
-    new: Tensor  # Where the new rows are.
-
-
-class Continuation:
-    """The cache as one forward pass sees it: `context.cache`. An `owner` is any key, usually the module that asks.
-
-    No gradient flows into what is remembered.
-    """
-
-    def __init__(self, cache: Cache, slots: np.ndarray, past: np.ndarray, documents: Documents) -> None:
-        self.past = past  # [documents] on the host: the tokens before this pass.
-        self._cache, self._slots, self._documents = cache, slots, documents
-        self._lengths = documents.lengths.numpy()
-        self._device_slots, self._fresh = self._send(slots), self._send(past == 0)
-        self._layouts: dict[int | None, tuple[Documents, Tensor, Tensor]] = {}
-
-    @cached_property
-    def positions(self) -> Tensor:
-        """[tokens]: each token's index in its whole sequence."""
-        return self._send(_ranges(self.past, self._lengths))
-
-    def load(self, owner: Hashable, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        """[documents, *shape]: what `owner` stored last for each sequence, and zeros for a new one."""
-        states = self._cache.states(owner, shape, dtype, self._documents.device).index_select(0, self._device_slots)
-        return states.masked_fill_(self._fresh.view(-1, *[1] * len(shape)), 0)
-
-    def store(self, owner: Hashable, states: Tensor) -> None:
-        pool = self._cache.states(owner, states.shape[1:], states.dtype, states.device)
-        pool.index_copy_(0, self._device_slots, states.detach())
-
-    def window(self, owner: Hashable, rows: Tensor, size: int) -> History:
-        """`rows`, with the `size` rows before them in each sequence; zeros stand before its start."""
-        if size not in self._layouts:
-            documents, new = self._after(np.full_like(self.past, size))
-            self._layouts[size] = documents, new, self._send(_ranges(documents.offsets[:-1].numpy(), size))
-        documents, new, old = self._layouts[size]
-        earlier = self.load(owner, (size, *rows.shape[1:]), rows.dtype)
-        whole = rows.new_empty(documents.num_tokens, *rows.shape[1:])
-        whole.index_copy_(0, old, earlier.flatten(0, 1)).index_copy_(0, new, rows)
-        self.store(owner, whole[old.view(earlier.shape[:2]) + self._device_lengths[:, None]])
-        return History(whole, documents, new)
-
-    def extend(self, owner: Hashable, rows: Tensor) -> History:
-        """`rows`, with all that `owner` has added to each sequence before."""
-        if None not in self._layouts:
-            totals = self.past + self._lengths
-            places = self._cache.places(self._slots.repeat(totals), _ranges(np.zeros_like(totals), totals))
-            self._layouts[None] = *self._after(self.past), self._send(places)
-        documents, new, everywhere = self._layouts[None]
-        pool = self._cache.rows(owner, rows).flatten(0, 1)
-        pool.index_copy_(0, everywhere[new], rows.detach())
-        return History(pool.index_select(0, everywhere).index_copy_(0, new, rows), documents, new)
-
-    @cached_property
-    def _device_lengths(self) -> Tensor:
-        return self._send(self._lengths)
-
-    def _after(self, earlier: np.ndarray) -> tuple[Documents, Tensor]:
-        """The documents with `earlier` rows before each, and where their own rows then are."""
-        offsets = np.pad((earlier + self._lengths).cumsum(), (1, 0))
-        documents = Documents(torch.from_numpy(offsets), self._documents.device)
-        return documents, self._send(_ranges(offsets[:-1] + earlier, self._lengths))
-
-    def _send(self, table: np.ndarray) -> Tensor:
-        return self._documents.to_device(torch.from_numpy(table))
-
-
-def _ranges(starts: np.ndarray, counts: np.ndarray | int) -> np.ndarray:
-    """range(start, start + count) for each pair, end to end."""
-    counts = np.broadcast_to(counts, starts.shape)
-    return np.arange(counts.sum()) + (starts - counts.cumsum() + counts).repeat(counts)

@@ -1,6 +1,7 @@
-"""Multi-token prediction: one more layer that looks two tokens ahead."""
+"""Multi-token prediction: one more layer that looks two tokens ahead, and that can be tuned into a draft model."""
 
 from dataclasses import replace
+from itertools import accumulate
 
 import torch
 from torch import Tensor, nn
@@ -9,22 +10,52 @@ from k3lab.model.backbone import Backbone
 from k3lab.model.config import ModelConfig
 from k3lab.model.context import Context
 from k3lab.model.layers import RMSNorm, linear
+from k3lab.ops.rms_norm import rms_norm
 
 
 class MultiTokenPredictor(nn.Module):
-    """W_eh [RMS(Emb(x_{t+1})); RMS(h_t)] passes through MLA and MoE with plain residuals, to predict x_{t+2}."""
+    """W_eh [RMS(Emb(x_{t+1})); RMS(h_t)] passes through MLA and MoE with plain residuals, to predict x_{t+2}.
+
+    As a draft, it takes for h_t a fusion of the backbone's early, middle and last features, and when it looks further
+    ahead, its own output.
+    """
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.embedding_norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.hidden_norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.eh_proj = linear(2 * config.hidden_size, config.hidden_size, config)
+        width = config.hidden_size
+        self.embedding_norm = RMSNorm(width, config.rms_norm_eps)
+        self.hidden_norm = RMSNorm(width, config.rms_norm_eps)
+        self.eh_proj = linear(2 * width, width, config)
         self.body = Backbone(config, ["mla"], [config.feed_forward], sublayers_per_block=None)
+        self.fusion, self.taps = None, []
+        if config.mtp_fusion:
+            self.fusion, self.taps = linear(3 * width, width, config), _taps(config)
+            self.fusion.requires_grad_(False)  # Only tuning the draft uses it.
+            self.fusion.weight.copy_(nn.functional.pad(torch.eye(width), (2 * width, 0)))
 
     def forward(self, mixture: Tensor, embedding: Tensor, context: Context) -> Tensor:
         """`mixture` is the backbone's output before its norm, `embedding` its input."""
-        continues = context.documents.positions.roll(-1) > 0
-        next_embedding = embedding.roll(-1, dims=0) * continues[:, None]
-        x = self.eh_proj(torch.cat([self.embedding_norm(next_embedding), self.hidden_norm(mixture)], dim=-1))
-        hidden, _ = self.body(x, replace(context, trace=replace(context.trace, depth_weights=None)))
-        return hidden
+        return self.step(mixture, context.following(embedding), context)
+
+    def step(self, features: Tensor, next_embedding: Tensor, context: Context) -> Tensor:
+        x = self.eh_proj(self.joined(features, next_embedding))
+        trace = replace(context.trace, depth_weights=None, site_inputs=None)
+        return self.body(x, replace(context, trace=trace))[0]
+
+    def joined(self, features: Tensor, next_embedding: Tensor) -> Tensor:
+        return torch.cat([self.embedding_norm(next_embedding), self.hidden_norm(features)], dim=-1)
+
+    def run_backbone(self, backbone: Backbone, embedding: Tensor, context: Context) -> tuple[Tensor, Tensor]:
+        """The backbone's final hidden state, and side by side what `fusion` takes. Each part has unit scale."""
+        inputs: dict[int, Tensor | None] = dict.fromkeys(self.taps)
+        trace = replace(context.trace, site_inputs=inputs)
+        hidden, mixture = backbone(embedding, replace(context, trace=trace), keep_mixture=True)
+        last = rms_norm(mixture, torch.ones_like(self.hidden_norm.weight), self.hidden_norm.eps)
+        return hidden, torch.cat([*(inputs[site] for site in self.taps), last], -1)  # type: ignore[list-item]
+
+
+def _taps(config: ModelConfig) -> list[int]:
+    """The sites after the first block and the middle one, which in K3 is the fourth. With few blocks, layers count."""
+    layers, blocks = config.num_hidden_layers, config.sublayers_per_block or []
+    ends = list(accumulate(blocks if len(blocks) >= 4 else [2] * layers))
+    return [min(ends[block], 2 * layers - 1) for block in (0, (len(ends) - 1) // 2)]

@@ -21,12 +21,36 @@ def kda_step(projected: Tensor, weights: KDAWeights, windows: Tensor, states: Te
         states: [slots, heads, key, value]. Updated in place.
         slots: [rows], each row's index in those two.
     """
-    too_wide = f"a state wider than {MAX_STATE_WIDTH} does not fit in registers"
-    if use_triton("kda_step", projected, too_wide if states.shape[2] > MAX_STATE_WIDTH else None):
+    if use_triton("kda_step", projected, _state_obstacle(states)):
         from k3lab.ops.decode import kda
 
         return kda.kda_step(projected, weights, windows, states, slots)
     return reference.kda_step(projected, weights, windows, states, slots)
+
+
+def kda_look_ahead(projected: Tensor, weights: KDAWeights, windows: Tensor, states: Tensor, slots: Tensor) -> Tensor:
+    """What `kda_step` would give for each of `projected` [rows, tokens, ...] in turn. No state or window changes."""
+    if use_triton("kda_round", projected, _state_obstacle(states)):
+        from k3lab.ops.decode import kda_rounds
+
+        return kda_rounds.kda_look_ahead(projected, weights, windows, states, slots)
+    return reference.kda_look_ahead(projected, weights, windows, states, slots)
+
+
+def kda_replay(
+    projected: Tensor, weights: KDAWeights, windows: Tensor, states: Tensor, slots: Tensor, counts: Tensor
+) -> None:
+    """Move each row's state and window past the first `counts` [rows], at least 1, of the same tokens."""
+    if use_triton("kda_round", projected, _state_obstacle(states)):
+        from k3lab.ops.decode import kda_rounds
+
+        return kda_rounds.kda_replay(projected, weights, windows, states, slots, counts)
+    return reference.kda_replay(projected, weights, windows, states, slots, counts)
+
+
+def _state_obstacle(states: Tensor) -> str | None:
+    too_wide = f"a state wider than {MAX_STATE_WIDTH} does not fit in registers"
+    return too_wide if states.shape[2] > MAX_STATE_WIDTH else None
 
 
 def paged_attention(

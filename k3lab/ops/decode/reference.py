@@ -59,6 +59,43 @@ def kda_step(projected: Tensor, weights: KDAWeights, windows: Tensor, states: Te
     return gated_rms_norm(out, gate, weights.gain, weights.eps).flatten(1).to(projected.dtype)
 
 
+def kda_look_ahead(projected: Tensor, weights: KDAWeights, windows: Tensor, states: Tensor, slots: Tensor) -> Tensor:
+    _, inputs, gate = _round_inputs(projected, weights, windows.index_select(0, slots))
+    state = states.index_select(0, slots)
+    out = torch.stack([_advance(state, *token) for token in zip(*(x.unbind(1) for x in inputs), strict=True)], 1)
+    return gated_rms_norm(out, gate, weights.gain, weights.eps).flatten(2).to(projected.dtype)
+
+
+def kda_replay(
+    projected: Tensor, weights: KDAWeights, windows: Tensor, states: Tensor, slots: Tensor, counts: Tensor
+) -> None:
+    projected = projected[:, : int(counts.max())]
+    history, (_, k, v, g, beta), _ = _round_inputs(projected, weights, windows.index_select(0, slots))
+    newest = counts[:, None] + torch.arange(windows.shape[1], device=counts.device)
+    windows.index_copy_(0, slots, history.take_along_dim(newest[..., None], 1))
+    # With no decay and no write, a token leaves every bit of the state as it is.
+    dropped = (torch.arange(projected.shape[1], device=counts.device) >= counts[:, None])[..., None, None]
+    inputs = k[..., None], v[..., None, :], g.masked_fill(dropped, 0).exp()[..., None], beta.masked_fill(dropped, 0)
+    state = states.index_select(0, slots)
+    for key, value, decay, strength in zip(*(x.unbind(1) for x in inputs), strict=True):
+        state.addcmul_(key, strength[..., None] * (value - key.mT @ state.mul_(decay)))
+    states.index_copy_(0, slots, state)
+
+
+def _round_inputs(projected: Tensor, weights: KDAWeights, earlier: Tensor) -> tuple[Tensor, list[Tensor], Tensor]:
+    """The convolution's inputs, the recurrence's, and the output gate's logits; all [sequences, tokens, ...]."""
+    heads, width = len(weights.A_log), len(weights.gain)
+    channels = heads * width
+    qkv, decay, gate, beta = projected[..., : 5 * channels + heads].split([3 * channels, channels, channels, heads], 2)
+    history = torch.cat([earlier, qkv], 1)
+    convolved = (history.unfold(1, len(weights.filters), 1).mT * weights.filters).sum(2)
+    q, k, v = F.silu(convolved).flatten(0, 1).unflatten(1, (3, heads, width)).unbind(1)
+    decay, beta = decay.reshape(-1, heads, width), beta.flatten(0, 1)
+    *inputs, beta = activate(q, k, v, decay, beta, weights.A_log, weights.dt_bias, weights.lower_bound)
+    by_sequence = [x.unflatten(0, qkv.shape[:2]) for x in (*inputs, beta[..., None])]
+    return history, by_sequence, gate.unflatten(2, (heads, width))
+
+
 def _advance(state: Tensor, *inputs: Tensor) -> Tensor:
     """Both products read the decayed state, so that it is passed over once: qᵀ(S + k uᵀ) = qᵀS + (q · k) u."""
     q, k, v, g, beta = inputs
