@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from k3lab.model.cache import Cache
 
 LONG_PAST = 4096  # Tokens. From here on, a sequence's rows are read in spans.
-SPAN_PAGES = 1024
+SPAN_PAGES = 2048
 
 
 class History(NamedTuple):
@@ -49,9 +49,9 @@ class Continuation:
         return self._send(self._cache.places(self._slots.repeat(self._lengths), _ranges(self.past, self._lengths)))
 
     @property
-    def is_long(self) -> bool:
+    def reads_in_spans(self) -> bool:
         """Whether `spans` is a better way to the earlier rows than `extend`, which gathers them all at once."""
-        return bool(self.past.max() >= LONG_PAST)
+        return bool(self.past.max() >= LONG_PAST) and not torch.is_grad_enabled()
 
     def load(self, owner: Hashable, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """[documents, *shape]: what `owner` stored last for each sequence, and zeros for a new one."""
