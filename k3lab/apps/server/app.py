@@ -1,0 +1,176 @@
+"""The routes, the limits on what clients may hold, and an orderly end."""
+
+import asyncio
+import json
+import socket
+import time
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from aiohttp import hdrs, web
+from aiohttp.typedefs import Handler
+
+from k3lab.apps.server.access import check_access, is_loopback
+from k3lab.apps.server.choices import Json
+from k3lab.apps.server.completions import Completion
+from k3lab.apps.server.errors import ApiError
+from k3lab.apps.server.prompts import Prompter
+from k3lab.apps.server.worker import Job, Worker
+from k3lab.inference import Engine
+
+ENCODING_THREADS = 2  # One large request then delays no other, and few pictures are in memory at once.
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+_ROUTES = "POST /v1/chat/completions, GET /v1/models and GET /health"
+
+
+@dataclass(frozen=True)
+class Settings:
+    name: str
+    context: int
+    max_tokens: int
+    effort: str | None
+    max_requests: int  # Being read, waiting, running or being sent.
+    max_request_bytes: int
+    api_key: str | None = field(default=None, repr=False)
+    patience: float = 60.0  # Seconds for a client to send its body, or to take a piece of the answer.
+    grace: float = 10.0  # Seconds that requests in flight get once the server is told to stop.
+
+
+class Server:
+    """Make it inside the event loop that will run it."""
+
+    def __init__(self, engine: Engine, settings: Settings, listener: socket.socket) -> None:
+        self._engine, self._settings, self._listener = engine, settings, listener
+        self._only_loopback, self._started = is_loopback(listener.getsockname()[0]), int(time.time())
+        parts = engine.tokenizer, engine.image_processor
+        self._prompter = Prompter(*parts, settings.context, settings.max_tokens, settings.effort)
+        self._worker, self._encoders = Worker(engine), ThreadPoolExecutor(ENCODING_THREADS)
+        self._in_flight = 0
+        self._jobs: set[Job] = set()
+        self._stopping, self._drained = asyncio.Event(), asyncio.Event()
+
+    async def run(self, ready: Callable[[], None]) -> None:
+        """Until `stop`. If the engine's thread dies, its error is raised once the clients have been told."""
+        app = web.Application(middlewares=[self._guard], client_max_size=self._settings.max_request_bytes)
+        app.router.add_post("/v1/chat/completions", self._chat)
+        app.router.add_get("/v1/models", self._models)
+        app.router.add_get("/health", self._health)
+        # With handler_cancellation, a client that leaves cancels its handler, and so its generations.
+        runner = web.AppRunner(app, handler_cancellation=True, auto_decompress=False, shutdown_timeout=1)
+        await runner.setup()
+        site = web.SockSite(runner, self._listener, backlog=socket.SOMAXCONN)
+        stepping = asyncio.ensure_future(asyncio.to_thread(self._worker.run))
+        stepping.add_done_callback(lambda _: (self._stopping.set(), self._drained.set()))
+        try:
+            await site.start()
+            ready()
+            await self._stopping.wait()
+            await site.stop()
+            if self._in_flight:
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._drained.wait(), self._settings.grace)
+        finally:
+            self._worker.stop()
+            for job in self._jobs:
+                job.fail(_shutting_down())
+            await runner.cleanup()
+            self._encoders.shutdown(wait=False, cancel_futures=True)
+            await stepping
+
+    def stop(self) -> None:
+        """Take no more requests, and let those in flight finish. A second call ends them too."""
+        (self._drained if self._stopping.is_set() else self._stopping).set()
+
+    @web.middleware
+    async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        try:
+            if request.path != "/health":
+                check_access(request, self._settings.api_key, self._only_loopback)
+            if self._stopping.is_set():
+                raise _shutting_down()
+            return await handler(request)
+        except (web.HTTPNotFound, web.HTTPMethodNotAllowed) as error:
+            return _refusal(ApiError(error.status, "unknown_url", f"this server answers {_ROUTES}"))
+        except ApiError as error:
+            return _refusal(error)
+
+    async def _health(self, request: web.Request) -> web.Response:
+        return web.json_response({"status": "ok", "requests": self._in_flight})
+
+    async def _models(self, request: web.Request) -> web.Response:
+        model = {"id": self._settings.name, "object": "model", "created": self._started, "owned_by": "k3lab"}
+        return web.json_response({"object": "list", "data": [model | {"max_model_len": self._settings.context}]})
+
+    async def _chat(self, request: web.Request) -> web.StreamResponse:
+        if self._in_flight >= self._settings.max_requests:
+            raise ApiError(429, "server_busy", f"{self._in_flight} requests are in flight; try again shortly")
+        self._in_flight += 1
+        try:
+            loop = asyncio.get_running_loop()
+            order = await loop.run_in_executor(self._encoders, self._prompter.order, await self._body(request))
+            return await self._answer(request, Job(order))
+        finally:
+            self._in_flight -= 1
+            if self._stopping.is_set() and not self._in_flight:
+                self._drained.set()
+
+    async def _body(self, request: web.Request) -> bytes:
+        limit = self._settings.max_request_bytes
+        too_large = ApiError(413, "too_large", f"a request may have {limit:,} bytes")
+        if request.content_type != "application/json" or hdrs.CONTENT_ENCODING in request.headers:
+            raise ApiError(415, "unsupported_media_type", "send Content-Type: application/json, uncompressed")
+        if (request.content_length or 0) > limit:
+            raise too_large
+        try:
+            return await asyncio.wait_for(request.read(), self._settings.patience)
+        except web.HTTPRequestEntityTooLarge:
+            raise too_large from None
+        except web.RequestPayloadError:
+            raise ApiError(400, "invalid_request", "the body is cut off, or its chunks are malformed") from None
+        except TimeoutError:
+            raise ApiError(408, "timeout", f"the body took more than {self._settings.patience:g} s") from None
+
+    async def _answer(self, request: web.Request, job: Job) -> web.StreamResponse:
+        self._jobs.add(job)
+        self._worker.submit(job)
+        try:
+            await job.change()  # Before the status is sent, so that what the engine refuses is a 400 in a stream too.
+            completion = Completion(job, self._worker, self._engine.tokenizer, self._settings.name)
+            if not job.order.stream:
+                return web.json_response(await completion.whole())
+            return await self._stream(request, completion.chunks())
+        finally:
+            self._jobs.remove(job)
+            self._worker.cancel(job)
+
+    async def _stream(self, request: web.Request, chunks: AsyncIterator[Json]) -> web.StreamResponse:
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache"})
+        try:
+            await response.prepare(request)
+            async for event in _events(chunks):
+                async with asyncio.timeout(self._settings.patience):
+                    await response.write(f"data: {event}\n\n".encode())
+        except (TimeoutError, ConnectionError):
+            if request.transport:
+                request.transport.abort()
+        return response
+
+
+async def _events(chunks: AsyncIterator[Json]) -> AsyncIterator[str]:
+    try:
+        async for chunk in chunks:
+            yield json.dumps(chunk)
+    except ApiError as error:
+        yield json.dumps(error.body())
+    else:
+        yield "[DONE]"
+
+
+def _refusal(error: ApiError) -> web.Response:
+    return web.json_response(error.body(), status=error.status, headers=_HEADERS.get(error.status))
+
+
+def _shutting_down() -> ApiError:
+    return ApiError(503, "shutting_down", "the server is shutting down")

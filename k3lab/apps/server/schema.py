@@ -1,0 +1,158 @@
+"""The body of a request for a chat completion. What would change the reply and is not implemented is refused."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, Json, ValidationError, field_validator, model_validator
+
+from k3lab.apps.server.errors import ApiError
+
+MAX_ITEMS = 16_384  # Messages in a request, and parts or calls in a message.
+MAX_CHOICES = 16
+
+# OpenAI's names for the three efforts that the model knows.
+EFFORTS = {
+    "none": None,
+    **dict.fromkeys(["minimal", "low"], "low"),
+    **dict.fromkeys(["medium", "high"], "high"),
+    **dict.fromkeys(["xhigh", "max"], "max"),
+}
+_WITHOUT_EFFECT = {"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"}
+_ONLY_AS_DEFAULT = {
+    "frequency_penalty": 0,
+    "presence_penalty": 0,
+    "logit_bias": {},
+    "logprobs": False,
+    "top_logprobs": 0,
+    "modalities": ["text"],
+    "response_format": {"type": "text"},
+}
+_SHORT = Field(max_length=MAX_ITEMS, fail_fast=True)
+
+
+class _Object(BaseModel):
+    model_config = ConfigDict(strict=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, given: Any) -> Any:
+        return {key: value for key, value in given.items() if value is not None} if isinstance(given, dict) else given
+
+
+class TextPart(_Object):
+    type: Literal["text"]
+    text: str
+
+
+class ImageUrl(_Object):
+    url: str
+
+
+class ImagePart(_Object):
+    type: Literal["image_url"]
+    image_url: ImageUrl
+
+
+class Function(_Object):
+    name: str
+    arguments: Json[dict[str, Any]]
+
+    @field_validator("arguments", mode="before")
+    @classmethod
+    def _none_if_empty(cls, given: Any) -> Any:
+        return "{}" if given == "" else given
+
+
+class Call(_Object):
+    id: str | None = None
+    function: Function
+
+
+class ChatMessage(_Object):
+    """Other keys are ignored, since clients send a reply back with whatever their library added to it."""
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Annotated[list[Annotated[TextPart | ImagePart, Field(discriminator="type")]], _SHORT] = []
+    reasoning: str | None = Field(None, validation_alias=AliasChoices("reasoning_content", "reasoning"))
+    tool_calls: Annotated[list[Call], _SHORT] = []
+    tool_call_id: str | None = None
+
+    @field_validator("content", mode="before")
+    @classmethod
+    def _as_parts(cls, given: Any) -> Any:
+        return [{"type": "text", "text": given}] if isinstance(given, str) else given
+
+    @model_validator(mode="after")
+    def _fits_its_role(self) -> "ChatMessage":
+        if self.role != "assistant" and self.tool_calls:
+            raise ValueError("only an assistant's message has tool_calls")
+        if self.role != "assistant" and "content" not in self.model_fields_set:
+            raise ValueError(f"a message of the role {self.role} needs content")
+        return self
+
+
+class StreamOptions(_Object):
+    include_usage: bool = False
+
+
+class ChatRequest(_Object):
+    model_config = ConfigDict(extra="allow")
+
+    messages: Annotated[list[ChatMessage], _SHORT, Field(min_length=1)]
+    model: str = ""
+    tools: Annotated[list[dict[str, Any]], _SHORT] = []  # As they came: the model reads their keys in this order.
+    tool_choice: Any = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: str | None = None
+    max_completion_tokens: int | None = Field(None, ge=1)
+    max_tokens: int | None = Field(None, ge=1)
+    temperature: float = Field(1.0, ge=0, le=2)
+    top_p: float = Field(1.0, gt=0, le=1)
+    top_k: int | None = Field(None, ge=1)
+    seed: int | None = None
+    stop: list[Annotated[str, Field(min_length=1, max_length=256)]] = Field([], max_length=16, fail_fast=True)
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _as_list(cls, given: Any) -> Any:
+        return [given] if isinstance(given, str) else given
+
+    @field_validator("tools")
+    @classmethod
+    def _are_functions(cls, tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        for tool in tools:
+            match tool:
+                case {"type": "function", "function": {"name": str(name)}} if name:
+                    continue
+            raise ValueError('each must be {"type": "function", "function": {"name": ...}}')
+        return tools
+
+    @field_validator("tool_choice")
+    @classmethod
+    def _leaves_the_choice(cls, choice: Any) -> Any:
+        if choice not in ("auto", "none"):
+            raise ValueError("must be auto or none: this server cannot force a call")
+        return choice
+
+    @field_validator("reasoning_effort")
+    @classmethod
+    def _is_known(cls, effort: str) -> str:
+        if effort not in EFFORTS:
+            raise ValueError(f"must be one of {', '.join(EFFORTS)}")
+        return effort
+
+
+def read_request(body: bytes) -> ChatRequest:
+    try:
+        request = ChatRequest.model_validate_json(body)
+    except ValidationError as error:
+        first = error.errors(include_input=False)[0]
+        param = ".".join(map(str, first["loc"])) or None
+        problem = first["msg"].removeprefix("Value error, ")[:300]
+        raise ApiError(400, "invalid_request", f"{param or 'the body'}: {problem}", param) from None
+    for key, value in (request.model_extra or {}).items():
+        if key not in _WITHOUT_EFFECT and value != _ONLY_AS_DEFAULT.get(key):
+            raise ApiError(400, "unsupported_parameter", f"this server does not support {key[:100]}", key[:100])
+    return request

@@ -1,0 +1,103 @@
+"""The thread that drives the engine. It never waits for a client: it appends tokens, and says that there are more."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from queue import SimpleQueue
+
+import torch
+
+from k3lab.apps.server.errors import ApiError
+from k3lab.apps.server.prompts import Order
+from k3lab.errors import UserError
+from k3lab.inference import Engine, Generation
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(eq=False)
+class Job:
+    """Nothing queues up here for a slow client: it finds more tokens in the generations when it next looks."""
+
+    order: Order
+    generations: list[Generation] = field(default_factory=list)  # Empty until the engine has taken the order.
+    error: ApiError | None = None
+    changed: asyncio.Event = field(default_factory=asyncio.Event)
+
+    async def change(self) -> None:
+        await self.changed.wait()
+        self.changed.clear()
+        if self.error:
+            raise self.error
+
+    def fail(self, error: ApiError) -> None:
+        self.error = error
+        self.changed.set()
+
+
+class Worker:
+    """`run` belongs to a thread of its own, and the other public methods to the event loop."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._loop = engine, asyncio.get_running_loop()
+        self._orders: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._written: dict[Job, int] = {}  # The unfinished jobs, and how many tokens each was last told of.
+
+    def submit(self, job: Job) -> None:
+        self._orders.put(partial(self._submit, job))
+
+    def cancel(self, job: Job, choice: int | None = None) -> None:
+        """One of its choices, or all. Those that have finished stay as they are."""
+        self._orders.put(partial(self._cancel, job, choice))
+
+    def stop(self) -> None:
+        self._orders.put(None)
+
+    def run(self) -> None:
+        while True:
+            while not (self._written and self._orders.empty()):
+                if (order := self._orders.get()) is None:
+                    return
+                order()
+            self._step()
+
+    def _submit(self, job: Job) -> None:
+        try:
+            job.generations = self._engine.submit_group(job.order.prompt, job.order.samplings)
+        except UserError as error:
+            self._loop.call_soon_threadsafe(job.fail, ApiError(400, "invalid_request", str(error)))
+        else:
+            self._written[job] = 0
+            self._loop.call_soon_threadsafe(job.changed.set)
+
+    def _cancel(self, job: Job, choice: int | None) -> None:
+        for generation in job.generations if choice is None else [job.generations[choice]]:
+            self._engine.cancel(generation)
+        if all(generation.finish_reason for generation in job.generations):
+            self._written.pop(job, None)
+
+    def _step(self) -> None:
+        try:
+            self._engine.step()
+        except torch.AcceleratorError:  # The device stays unusable for this process.
+            raise
+        except (RuntimeError, MemoryError):
+            log.exception("The engine failed, and with it the %d requests in flight.", len(self._written))
+            for job in list(self._written):
+                self._loop.call_soon_threadsafe(job.fail, ApiError(500, "engine_failed", "see the server's log"))
+                self._cancel(job, None)
+        grown = []
+        for job, told in list(self._written.items()):
+            self._written[job] = sum(len(generation.tokens) for generation in job.generations)
+            if self._written[job] > told:
+                grown.append(job)
+            if all(generation.finish_reason for generation in job.generations):
+                del self._written[job]
+        self._loop.call_soon_threadsafe(_wake, grown)
+
+
+def _wake(jobs: list[Job]) -> None:
+    for job in jobs:
+        job.changed.set()
