@@ -21,11 +21,14 @@ class RolloutConfig:
     max_tokens: int | None = None  # Sampled over all of a trajectory's turns. `data.seq_len` bounds it in any case.
     max_sequences: int = 256  # Decoded at once.
     cache_tokens: int | None = None  # None sizes the cache by the device's memory.
+    host_cache_gib: float = 0.0  # CPU memory for the state of rollouts that wait for a tool or for room on the device.
     timeout: float = 60.0  # Seconds for one call of an environment or a reward function.
 
     def __post_init__(self) -> None:
         require_positive(self, "problems", "val_problems", "temperature", "max_tokens", "max_sequences")
         require_positive(self, "cache_tokens", "timeout")
+        if self.host_cache_gib < 0:
+            raise UserError(f"host_cache_gib must be 0 or more, not {self.host_cache_gib}")
         for name in ("tasks", "efforts"):
             if (names := getattr(self, name)) is not None and not 0 < len(names) == len(set(names)):
                 raise UserError(f"{name} must name at least one, and each once, not {list(names)}")
@@ -37,6 +40,7 @@ class BudgetConfig:
 
     samples: int = 8
     quantile: float = 0.9
+    in_advance: bool = True  # At the end of a cold start. Otherwise each RL run that needs them estimates its own.
 
     def __post_init__(self) -> None:
         require_positive(self, "samples")

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -34,18 +35,21 @@ class Endpoint:
         self._key = os.environ.get(api_key_env, "").strip() if api_key_env else ""
         if api_key_env and not self._key:
             raise UserError("api_key_env must name an environment variable that is set, and not hold the key itself")
-        self._has_answered = False
+        self.has_answered = False
 
     def complete(self, bodies: Sequence[Json]) -> list[Json | EndpointError]:
         """The assistant's message for each request body, or its last attempt's error.
 
         An endpoint that has never answered and refuses the key or the address is a mistake in the recipe: UserError.
         """
-        with ThreadPoolExecutor(1) as thread:  # A notebook's own thread already runs an event loop.
-            answers = thread.submit(asyncio.run, self._complete(bodies)).result()
-        self._has_answered |= any(isinstance(answer, dict) for answer in answers)
+        if threading.current_thread() is threading.main_thread():
+            with ThreadPoolExecutor(1) as thread:  # A notebook's main thread already runs an event loop.
+                answers = thread.submit(asyncio.run, self._complete(bodies)).result()
+        else:  # An executor's thread would hold up the exit after Ctrl-C.
+            answers = asyncio.run(self._complete(bodies))
+        self.has_answered |= any(isinstance(answer, dict) for answer in answers)
         for answer in answers:
-            if not self._has_answered and isinstance(answer, EndpointError) and answer.status in _WRONG_SETTINGS:
+            if not self.has_answered and isinstance(answer, EndpointError) and answer.status in _WRONG_SETTINGS:
                 raise UserError(f"{answer}. Check url, model and api_key_env")
         return answers
 

@@ -6,10 +6,10 @@ import threading
 import time
 import traceback
 from collections import Counter
-from collections.abc import Callable
-from concurrent.futures import Future, wait
+from collections.abc import Callable, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, replace
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from k3lab.datamodules.samples import Message
 from k3lab.errors import UserError
@@ -73,6 +73,11 @@ class Pending(Generic[Outcome]):
     def done(self) -> bool:
         """Whether `result` would return at once."""
         return self._future.done() or time.monotonic() >= self._deadline
+
+    @staticmethod
+    def wait_for_any(calls: "Sequence[Pending[Any]]") -> None:
+        left = min(call._deadline for call in calls) - time.monotonic()
+        wait([call._future for call in calls], max(0, left) if left < math.inf else None, FIRST_COMPLETED)
 
     def result(self) -> Outcome | Lost:
         if self._outcome is None:

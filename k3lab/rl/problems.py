@@ -17,6 +17,8 @@ Split = Literal["train", "test"]
 class Problems:
     def __init__(self, tasks: Mapping[str, Task], config: RolloutConfig) -> None:
         self.tasks = {name: tasks[name] for name in config.tasks or tasks}
+        for task in self.tasks.values():
+            task.check()
         self.efforts = config.efforts
         counts: dict[Split, int] = {"train": config.problems, "test": config.val_problems}
         self._problems = {

@@ -4,7 +4,9 @@ import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import cached_property
-from typing import Any
+from itertools import compress
+from operator import not_
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,7 +15,7 @@ from k3lab.datamodules import DataError, Encoded, Reply, Tokenizer, encode_chat,
 from k3lab.inference import Engine, Generation, Sampling
 from k3lab.model import K3
 from k3lab.rl.config import RolloutConfig
-from k3lab.rl.guard import Guard, Lost
+from k3lab.rl.guard import Guard, Lost, Pending
 from k3lab.rl.tasks import Context, Step
 from k3lab.rl.trajectories import Group, Segment, Trajectory
 from k3lab.vision import ImageError, ImageProcessor
@@ -21,6 +23,17 @@ from k3lab.vision import ImageError, ImageProcessor
 log = logging.getLogger(__name__)
 
 WARNINGS_OF_A_KIND = 3
+
+
+class _Answering(NamedTuple):
+    """A reply that an environment has been handed."""
+
+    generation: Generation
+    group: Group
+    member: Trajectory
+    reply: Reply
+    pending: Pending[Step]
+    is_slow: bool
 
 
 class Sampler:
@@ -45,17 +58,20 @@ class Sampler:
         self.version = 0
         self._guard = Guard(timeout=config.timeout)
         self._running: dict[int, tuple[Generation, Group, Trajectory]] = {}
+        self._answering: list[_Answering] = []
         self._warnings: Counter[str] = Counter()
 
     @cached_property
     def engine(self) -> Engine:
         """Built on first use, by when the model is on its device."""
         sizes: dict[str, Any] = {"max_sequences": self.config.max_sequences, "cache_tokens": self.config.cache_tokens}
+        sizes["host_cache_bytes"] = int(self.config.host_cache_gib * 2**30)
         return Engine(self.model, self.tokenizer, self.image_processor, dtype=self.dtype, **sizes)
 
     @property
     def running(self) -> int:
-        return len(self._running)
+        """Episodes that wait for the engine or for their environment."""
+        return len(self._running) + len(self._answering)
 
     def log_probs(self, logits: Tensor) -> Tensor:
         """The distribution that tokens are drawn from. The trainer uses it too."""
@@ -83,23 +99,28 @@ class Sampler:
     def step(self) -> list[Group]:
         """One step of the engine. Returns the groups that it completed."""
         touched: dict[Group, None] = {}
-        answering = []
+        if self._answering and not self._running:
+            Pending.wait_for_any([item.pending for item in self._answering])
         for generation in self.engine.step():
             _, group, member = self._running.pop(id(generation))
             touched[group] = None
             reply = self._record_reply(generation, group, member)
             if reply.complete and member.environment is not None:
-                answering.append(
-                    (generation, group, member, reply, self._guard.step(member.environment, reply.message))
+                pending = self._guard.step(member.environment, reply.message)
+                self._answering.append(
+                    _Answering(generation, group, member, reply, pending, member.environment.is_slow)
                 )
             else:  # cut off, or malformed
                 self._end(member, None)
-        for generation, group, member, reply, pending in answering:
-            self._follow(generation, group, member, reply, pending.result())
+        touched |= dict.fromkeys(self._take_answers(wait_for_slow=False))
         return [group for group in touched if group.finished]
 
     def pause(self) -> None:
-        """Stop what is running. Its tokens stay in its trajectory, and `start` goes on from them."""
+        """Stop what is running. Its tokens stay in its trajectory, and `start` goes on from them.
+
+        Tools that are at work finish first, so a paused episode's environment can be saved.
+        """
+        self._take_answers(wait_for_slow=True)
         for generation, _, member in self._running.values():
             self.engine.cancel(generation)
             member.segments[-1].add_sampled(generation.tokens, generation.log_probs, self.version)
@@ -162,11 +183,18 @@ class Sampler:
         member.response = reply.response
         return reply
 
-    def _follow(
-        self, generation: Generation, group: Group, member: Trajectory, reply: Reply, step: Step | Lost
-    ) -> None:
+    def _take_answers(self, wait_for_slow: bool) -> list[Group]:
+        due = [wait_for_slow or not item.is_slow or item.pending.done() for item in self._answering]
+        answered = list(compress(self._answering, due))
+        self._answering = list(compress(self._answering, map(not_, due)))
+        for item in answered:
+            self._follow(item)
+        return [item.group for item in answered]
+
+    def _follow(self, answered: _Answering) -> None:
         """End the episode, or append what the environment said and ask for the next reply."""
-        if isinstance(step, Lost):
+        generation, group, member, reply, pending, _ = answered
+        if isinstance(step := pending.result(), Lost):
             return self._end(member, step)
         if step.reward is not None or member.turns >= group.task.max_turns:
             return self._end(member, step.reward)
@@ -175,6 +203,8 @@ class Sampler:
             return self._end(member, more)
         if step.context:
             member.segments.append(Segment(more))
+        elif len(member.segments[-1].sequence.ids) + len(more.ids) >= self.seq_len:
+            return self._end(member, None)  # without it, since a tool's output may be many times `seq_len`
         else:
             member.segments[-1].sequence = member.segments[-1].sequence.then(more)
         member.reply_start = len(member.segments[-1].sequence.ids)

@@ -1,7 +1,6 @@
 """What a recipe's `tasks` add to its run: traces to learn from, validation by sampling, budgets, and RL."""
 
 import hashlib
-import inspect
 import json
 import time
 from dataclasses import replace
@@ -12,7 +11,7 @@ from k3lab.config.schema import Recipe, traces_count
 from k3lab.datamodules import DataConfig, Tokenizer
 from k3lab.datamodules.builtin import cache_folder
 from k3lab.errors import UserError
-from k3lab.model import ModelConfig
+from k3lab.model import ModelConfig, Plugin
 from k3lab.rl import tasks as built_in_tasks
 from k3lab.rl.budgets import Budgets
 from k3lab.rl.data import RolloutDataModule
@@ -26,10 +25,14 @@ from k3lab.runs.plugins import instantiate
 
 
 def build_tasks(recipe: Recipe) -> dict[str, Task]:
-    for name, plugin in recipe.tasks.items():
+    return tasks_from(recipe.tasks)
+
+
+def tasks_from(plugins: dict[str, Plugin]) -> dict[str, Task]:
+    for name, plugin in plugins.items():
         if not issubclass(plugin.load_class(), Task):
             raise UserError(f"tasks.{name}: {plugin.class_path} is not a k3lab.rl.tasks.Task")
-    return instantiate(recipe.tasks, "tasks")
+    return instantiate(plugins, "tasks")
 
 
 def build_problems(recipe: Recipe) -> Problems:
@@ -62,7 +65,7 @@ def with_traces(recipe: Recipe) -> DataConfig:
 
 def _write_traces(recipe: Recipe, count: int) -> Path:
     tasks = list(build_tasks(recipe).values())
-    code = {*Path(built_in_tasks.__file__).parent.rglob("*.py"), *(Path(inspect.getfile(type(t))) for t in tasks)}
+    code = {*Path(built_in_tasks.__file__).parent.rglob("*.py"), *(file for task in tasks for file in task.sources())}
     settings = [to_plain(recipe.tasks), [task.version for task in tasks], count, recipe.model.vocab_size]
     origin = json.dumps(settings).encode() + b"".join(map(Path.read_bytes, sorted(code)))
     folder = cache_folder() / f"traces-{hashlib.sha256(origin).hexdigest()[:12]}"
@@ -100,6 +103,8 @@ def rollout_data(recipe: Recipe, sampler: Sampler, problems: Problems, budgets: 
 
 def store_budgets(recipe: Recipe, sampler: Sampler, problems: Problems, ranks: Ranks) -> float:
     """After a cold start. Returns the seconds that it took."""
+    if not recipe.budgets.in_advance:
+        return 0.0
     budgets, started = Budgets(), time.monotonic()
     count = len(budgets.missing(problems))
     budgets.estimate_missing(sampler, problems, recipe.budgets, ranks, recipe.run.dir)

@@ -1,10 +1,12 @@
 """What a task is: problems, an environment for each, and demonstrations. All in messages, so any policy can play."""
 
 import hashlib
+import inspect
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from k3lab.datamodules.samples import Message, Sample
@@ -61,6 +63,7 @@ class Environment(ABC):
     """One episode. Anything slow, such as starting a sandbox, belongs in `reset` and not in the constructor."""
 
     timeout: float | None = None  # Seconds for one call, in place of the run's limit.
+    is_slow = False  # The engine goes on decoding while it steps. Which episodes finish first then depends on timing.
 
     @abstractmethod
     def reset(self) -> Context: ...
@@ -106,6 +109,13 @@ class Task(ABC):
     @abstractmethod
     def environment(self, problem: Problem, seed: int = 0) -> Environment:
         """A new episode. The members of a group get one seed, so that they face the same conditions."""
+
+    def check(self) -> None:  # noqa: B027 (most need nothing)
+        """Called before a run plays any episode. Raises UserError if the machine lacks what they need."""
+
+    def sources(self) -> set[Path]:
+        """The files that its demonstrations follow from. Cached ones are rewritten when any of these changes."""
+        return {Path(inspect.getfile(type(self)))}
 
     def demonstrations(self, count: int, split: Split = "train") -> Iterator[Sample]:
         """At most `count` conversations for the cold start, with no effort named."""

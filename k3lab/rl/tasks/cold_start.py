@@ -5,7 +5,7 @@ import shutil
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import chain, zip_longest
+from itertools import chain, islice, zip_longest
 from pathlib import Path
 from random import Random
 
@@ -47,12 +47,13 @@ def at_effort(sample: Sample, effort: str) -> Sample:
     return replace(sample, messages=messages, effort=effort)
 
 
-def task_tokenizer(tasks: Sequence[Task], vocab_size: int) -> Tokenizer:
+def task_tokenizer(tasks: Sequence[Task], vocab_size: int, samples: Sequence[Sample] | None = None) -> Tokenizer:
     """A byte-level BPE in which the tasks' `words` and each fixed phrase of the chat format are single tokens.
 
-    A small model spends most of its time on markup, and this leaves a one-turn conversation 38 tokens of it.
+    A small model spends most of its time on markup, and this leaves a one-turn conversation 38 tokens of it. A
+    common system prompt is one token too. `samples` spare it playing demonstrations of its own.
     """
-    samples = list(conversations(tasks, TOKENIZER_SAMPLES))
+    samples = list(conversations(tasks, TOKENIZER_SAMPLES)) if samples is None else samples
     if not samples:
         raise UserError(f"there are no demonstrations of {', '.join(task.name for task in tasks)}")
     seen = Counter(phrase for sample in samples for phrase in set(_fixed_phrases(sample)))
@@ -81,8 +82,10 @@ def write_cold_start(tasks: Sequence[Task], folder: Path, count: int, vocab_size
             if folder.is_dir():
                 return
             shutil.rmtree(partial, ignore_errors=True)
-            task_tokenizer(tasks, vocab_size).save(partial / "tokenizer.json")
-            _write_shards(conversations(tasks, count), partial, "train")
+            samples = conversations(tasks, count)
+            first = list(islice(samples, TOKENIZER_SAMPLES * len(tasks)))
+            task_tokenizer(tasks, vocab_size, first).save(partial / "tokenizer.json")
+            _write_shards(chain(first, samples), partial, "train")
             _write_shards(conversations(tasks, min(count, VALIDATION_SAMPLES), "test"), partial, "val")
             partial.rename(folder)
     except OSError as error:
@@ -100,7 +103,7 @@ def _fixed_phrases(sample: Sample) -> Iterator[str]:
     silent = [
         replace(
             message,
-            content=[part for part in message.content if isinstance(part, Media)],
+            content=[part for part in message.content if isinstance(part, Media) or message.role == "system"],
             reasoning=None,
             tool_calls=[replace(call, arguments=dict.fromkeys(call.arguments, "")) for call in message.tool_calls],
         )

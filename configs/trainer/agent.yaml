@@ -1,0 +1,25 @@
+# What the agents' recipes share: a laptop's model learns from the scripted expert, and then from its own episodes.
+data:
+  seq_len: 2048
+
+rollouts:
+  efforts: [max]
+  problems: 256
+  val_problems: 32
+  max_tokens: 512
+
+stages:
+  cold_start:
+    extends: [model/nano, optim/muon]
+    model.vision_config: null
+    data.train: traces:512
+    data.batch_size: 2
+    budgets.in_advance: false
+    optim.lr: 4.0e-3
+    trainer.max_steps: 300
+  rl:
+    extends: rl/expert
+    run.init_from: ${stage:cold_start}
+    data.batch_size: 4
+    rl.tau: null
+    trainer.max_steps: 20

@@ -1,0 +1,90 @@
+"""One agent's history, and how it is kept short."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+from k3lab.agents.scaffolds import ContextPolicy
+from k3lab.datamodules.samples import Message, Part, ToolCall
+from k3lab.rl.messages import from_plain, to_plain
+
+PICTURE_CHARACTERS = 1000  # What a picture counts as.
+
+
+@dataclass
+class Conversation:
+    request: Sequence[Part]  # The first message, which is never dropped.
+    preamble: Sequence[Part] = ()  # What stands after it for the turns that are gone.
+    follow_up: Sequence[Part] = ()  # The user's latest message since, which is never dropped either.
+    history: list[list[Message]] = field(default_factory=list)  # Turns: a reply, and the messages that answered it.
+    turns: int = 0
+    awaits_summary: bool = False
+
+    @property
+    def unseen(self) -> list[Message]:
+        """What has followed the latest reply."""
+        return self.history[-1][1:]
+
+    @property
+    def next_call(self) -> ToolCall | None:
+        return next(iter(self.history[-1][0].tool_calls[len(self.unseen) :]), None)
+
+    def add_reply(self, reply: Message) -> None:
+        # In a later context it is only read. It is learnt from in the one where it was written.
+        self.history.append([replace(reply, weight=0)])
+        self.turns += 1
+
+    def add_result(self, parts: Sequence[Part]) -> None:
+        call = self.next_call
+        assert call
+        self.history[-1].append(Message("tool", parts, tool_call_id=call.id))
+
+    def add_follow_up(self, parts: Sequence[Part]) -> None:
+        self.follow_up = parts
+        self.history[-1].append(Message("user", parts))
+
+    def as_prompt(self) -> list[Message]:
+        opening = Message("user", [*self.request, *self.preamble])
+        return [opening, *(message for turn in self.history for message in turn)]
+
+    def compact(self, policy: ContextPolicy) -> bool:
+        """If the history is too long, drop its oldest turns or ask for a summary. Returns whether any was dropped."""
+        sizes = [sum(map(_size, turn)) for turn in self.history]
+        if sum(sizes) <= policy.history or len(sizes) == 1:
+            return False
+        if policy.strategy == "summarise":
+            self.history[-1].append(Message("user", [policy.summary_request]))
+            self.awaits_summary = True
+            return False
+        # Down to half, since each new context is read from its start.
+        while len(sizes) > 1 and sum(sizes) > policy.history // 2:
+            del sizes[0], self.history[0]
+        self._set_preamble("Earlier turns are left out.")
+        return True
+
+    def replace_with_summary(self, summary: str) -> None:
+        self.history, self.awaits_summary = [], False
+        self._set_preamble(f"Your summary of the work so far:\n{summary}")
+
+    def state_dict(self) -> dict[str, Any]:
+        texts = [Message("user", parts) for parts in (self.request, self.preamble, self.follow_up)]
+        turns = [[to_plain(message) for message in turn] for turn in (texts, *self.history)]
+        return {"messages": turns, "turns": self.turns, "awaits_summary": self.awaits_summary}
+
+    @classmethod
+    def from_state(cls, state: Mapping[str, Any]) -> Self:
+        texts, *history = [[from_plain(message) for message in turn] for turn in state["messages"]]
+        request, preamble, follow_up = (message.content for message in texts)
+        return cls(request, preamble, follow_up, history, state["turns"], state["awaits_summary"])
+
+    def _set_preamble(self, note: str) -> None:
+        is_kept = any(message.role == "user" for turn in self.history for message in turn)
+        latest = ["\n\nThe user's latest message:\n", *self.follow_up] if self.follow_up and not is_kept else []
+        self.preamble = [*latest, f"\n\n{note}"]
+
+
+def _size(message: Message) -> int:
+    content = sum(len(part) if isinstance(part, str) else PICTURE_CHARACTERS for part in message.content)
+    calls = sum(len(call.name) + len(json.dumps(call.arguments, ensure_ascii=False)) for call in message.tool_calls)
+    return content + calls + len(message.reasoning or "")

@@ -1,0 +1,105 @@
+"""What every kind of sandbox offers: commands, files, pause, resume, snapshot and fork."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Self
+
+from k3lab.errors import require_positive
+
+WORKSPACE = "/workspace"  # Where commands start, what relative paths start from, and what a snapshot holds.
+
+
+class SandboxError(RuntimeError):
+    """The sandbox itself has failed, so its episode is lost. What a command does wrong is in its `Result`."""
+
+
+class FileError(OSError):
+    """A file is missing, is no regular file, is too large, or does not fit."""
+
+
+@dataclass(frozen=True)
+class Limits:
+    seconds: float = 20.0  # For one command.
+    memory_mb: int = 2048
+    processes: int = 128  # Threads count too.
+    disk_mb: int = 64
+    output_bytes: int = 16_384  # Of each of a command's two streams. Beyond it, the middle is left out.
+
+    def __post_init__(self) -> None:
+        require_positive(self, "seconds", "memory_mb", "processes", "disk_mb", "output_bytes")
+
+
+@dataclass(frozen=True)
+class SandboxSpec:
+    """What a task needs of its sandboxes."""
+
+    limits: Limits = Limits()
+    env: Mapping[str, str] = field(default_factory=dict)
+    gpu: bool = False
+
+
+@dataclass(frozen=True)
+class Result:
+    status: int
+    stdout: str
+    stderr: str
+    exceeded: str | None = None  # "time" or "memory": the limit for which the command was killed.
+
+    @property
+    def ok(self) -> bool:
+        return self.status == 0 and self.exceeded is None
+
+
+class Sandbox(ABC):
+    """A paused one takes only `resume`, `snapshot`, `fork` and `close`."""
+
+    def __init__(self, provider: "Sandboxes", spec: SandboxSpec) -> None:
+        self.provider, self.spec = provider, spec
+
+    @abstractmethod
+    def run(self, command: str, *, stdin: str = "", seconds: float | None = None) -> Result:
+        """With bash, in the workspace. Files and background processes last; variables and `cd` do not."""
+
+    @abstractmethod
+    def read(self, path: str) -> bytes:
+        """Raises FileError."""
+
+    @abstractmethod
+    def write(self, path: str, data: bytes | str) -> None:
+        """Makes the folders above it. Raises FileError."""
+
+    @abstractmethod
+    def pause(self) -> None: ...
+
+    @abstractmethod
+    def resume(self) -> None: ...
+
+    @abstractmethod
+    def snapshot(self) -> bytes:
+        """What `Sandboxes.start` needs to bring back the workspace's files, in this process or a later one."""
+
+    def fork(self) -> "Sandbox":
+        """A running sandbox with a copy of the workspace. Neither sees what the other does from now on."""
+        return self.provider.start(self.spec, self.snapshot())
+
+    @abstractmethod
+    def close(self) -> None:
+        """Ends all its processes and drops its files. Any thread may call it, any number of times."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class Sandboxes(ABC):
+    """Where sandboxes come from. A recipe names one as a task's `sandboxes`."""
+
+    @abstractmethod
+    def check(self) -> None:
+        """Raises UserError, with the remedy, if none could start."""
+
+    @abstractmethod
+    def start(self, spec: SandboxSpec, snapshot: bytes | None = None) -> Sandbox: ...

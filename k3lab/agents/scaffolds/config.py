@@ -1,0 +1,110 @@
+"""A scaffold's YAML file."""
+
+from dataclasses import field
+from pathlib import Path
+from typing import Literal
+
+import yaml
+from pydantic import ConfigDict, PositiveInt, TypeAdapter, ValidationError
+from pydantic.dataclasses import dataclass
+
+from k3lab.agents.scaffolds.workspace import Workspace
+from k3lab.agents.tools import signatures_of
+from k3lab.errors import UserError
+from k3lab.model import Plugin
+
+BUILT_IN = {file.stem: file for file in sorted(Path(__file__).parent.glob("*.yaml"))}
+
+_STRICT = ConfigDict(extra="forbid")
+
+
+@dataclass(frozen=True, config=_STRICT)
+class ToolSchema:
+    does: str  # A method of `Workspace`, or `module.Class.method` of a subclass.
+    description: str | None = None  # In place of the method's docstring.
+    arguments: dict[str, str] = field(default_factory=dict)  # Other names for its parameters.
+
+    def __post_init__(self) -> None:
+        kit, method = self.source
+        if method not in (known := signatures_of(kit)):
+            raise ValueError(f"does must be one of {', '.join(known)}, not {method}")
+        parameters = known[method].parameters
+        names = {self.arguments.get(name, name) for name in parameters}
+        if self.arguments.keys() - parameters.keys() or len(names) < len(parameters):
+            raise ValueError(f"arguments gives new and different names to some of {', '.join(parameters)}")
+
+    @property
+    def source(self) -> tuple[type[Workspace], str]:
+        class_path, _, method = self.does.rpartition(".")
+        kit = Plugin(class_path).load_class() if class_path else Workspace
+        if not issubclass(kit, Workspace):
+            raise ValueError(f"{class_path} is not a k3lab.agents.scaffolds.Workspace")
+        return kit, method
+
+
+@dataclass(frozen=True, config=_STRICT)
+class ContextPolicy:
+    """In characters, which mean the same to every policy."""
+
+    strategy: Literal["truncate", "summarise"] = "truncate"
+    history: PositiveInt = 48_000  # Of the turns after the request.
+    output: PositiveInt = 16_000  # Of one tool's result. Beyond it, the middle is left out.
+    summary_request: str = (
+        "Your history is about to be cleared. Call no tool, and write down what you have found, what you have done "
+        "and what is left."
+    )
+
+
+@dataclass(frozen=True, config=_STRICT)
+class Skill:
+    when: str  # Always in the system prompt.
+    text: str  # Read on request.
+
+
+@dataclass(frozen=True, config=_STRICT)
+class Memory:
+    notes: tuple[str, ...] = ()  # Known from the start.
+    size: PositiveInt = 4000  # Characters. The oldest notes make way.
+
+
+@dataclass(frozen=True, config=_STRICT)
+class Subagents:
+    system: str
+    turns: PositiveInt = 12
+
+
+@dataclass(frozen=True, config=_STRICT)
+class Scaffold:
+    file: Path
+    system: str
+    workspace: str = ""  # Like `tools`, only for tasks that have a sandbox.
+    tools: dict[str, ToolSchema] = field(default_factory=dict)
+    context: ContextPolicy = field(default_factory=ContextPolicy)
+    skills: dict[str, Skill] = field(default_factory=dict)
+    memory: Memory | None = None
+    subagents: Subagents | None = None
+
+    @property
+    def name(self) -> str:
+        return self.file.stem
+
+
+def read_scaffold(name: str) -> Scaffold:
+    """By a built-in's name, or a file's path."""
+    file = BUILT_IN.get(name) or Path(name).expanduser()
+    try:
+        settings = yaml.safe_load(file.read_bytes())
+    except OSError as error:
+        raise UserError(
+            f"cannot read the scaffold {name} ({error.strerror}). Built in: {', '.join(BUILT_IN)}"
+        ) from None
+    except yaml.YAMLError as error:
+        raise UserError(f"the scaffold {file} is not valid YAML: {error}") from None
+    if not isinstance(settings, dict):
+        raise UserError(f"the scaffold {file} must be a mapping, with at least `system:`")
+    try:
+        return TypeAdapter(Scaffold).validate_python(settings | {"file": file})
+    except ValidationError as error:
+        faults = [f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors()]
+        text = "; ".join(faults).replace("Value error, ", "").replace("Unexpected keyword argument", "no such key")
+        raise UserError(f"in the scaffold {file}, {text}") from None

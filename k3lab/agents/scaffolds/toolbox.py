@@ -1,0 +1,70 @@
+"""A scaffold's modules put together for one world: the tools that the model has, and its system prompt."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from k3lab.agents.sandboxes import FileError
+from k3lab.agents.scaffolds.aids import Aids
+from k3lab.agents.scaffolds.config import Scaffold, ToolSchema
+from k3lab.agents.tools import Output, Tool, ToolError, as_parts, tools_of
+from k3lab.agents.world import World
+from k3lab.datamodules.samples import ToolCall
+from k3lab.errors import UserError
+
+
+class Toolbox:
+    def __init__(self, scaffold: Scaffold, world: World, has_sandbox: bool) -> None:
+        self.scaffold, self.has_sandbox, self.aids = scaffold, has_sandbox, Aids(scaffold)
+        schemas = dict(scaffold.tools) if has_sandbox else {}
+        own = [*(_as_declared(name, schema, world) for name, schema in schemas.items()), *self.aids.tools()]
+        self._tools: dict[str, Tool] = {}
+        for found in (*tools_of(world), *own):
+            if self._tools.setdefault(found.name, found) is not found:
+                raise UserError(f"{type(world).__name__} under the scaffold {scaffold.name} has two tools {found.name}")
+        self._schemas = schemas | {found.name: None for found in self.aids.tools()}
+
+    def system_prompt(self, for_subagent: bool) -> str:
+        scaffold = self.scaffold
+        opening = scaffold.subagents.system if for_subagent and scaffold.subagents else scaffold.system
+        sections = [opening, scaffold.workspace * self.has_sandbox, *self.aids.sections()]
+        return "\n\n".join(section.strip() for section in sections if section)
+
+    def declarations(self, for_subagent: bool) -> list[dict[str, Any]]:
+        return [found.declaration for found in self._offered(for_subagent).values()]
+
+    def call(self, call: ToolCall, for_subagent: bool) -> Output:
+        """The agent's mistakes come back as text."""
+        offered = self._offered(for_subagent)
+        try:
+            if call.name not in offered:
+                raise ToolError(f"there is no tool {call.name}. The tools are: {', '.join(offered) or 'none'}")
+            output = offered[call.name](call.arguments)
+        except (ToolError, FileError) as error:
+            output = f"Error: {error}"
+        limit = self.scaffold.context.output
+        return [_clipped(part, limit) if isinstance(part, str) else part for part in as_parts(output)]
+
+    def spell(self, does: str, arguments: Mapping[str, Any], for_subagent: bool) -> ToolCall | None:
+        """The call of the scaffold's tool that does this, if it has one."""
+        for name, schema in self._schemas.items():
+            if (schema.does if schema else name) == does and name in self._offered(for_subagent):
+                names = schema.arguments if schema else {}
+                return ToolCall(name, {names.get(key, key): value for key, value in arguments.items()})
+        return None
+
+    def _offered(self, for_subagent: bool) -> dict[str, Tool]:
+        return {name: found for name, found in self._tools.items() if not (for_subagent and name == "delegate")}
+
+
+def _as_declared(name: str, schema: ToolSchema, world: World) -> Tool:
+    kit, method = schema.source
+    (found,) = (found for found in tools_of(kit(world)) if found.name == method)
+    found = found.with_arguments_named(schema.arguments)
+    return replace(found, name=name, description=schema.description or found.description)
+
+
+def _clipped(text: str, limit: int) -> str:
+    if len(text) <= limit:
+        return text
+    return f"{text[: limit // 2]}\n[{len(text) - limit} characters left out]\n{text[limit // 2 - limit :]}"

@@ -1,0 +1,136 @@
+"""A task whose episodes are worlds, each played through a scaffold."""
+
+import inspect
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import fields, replace
+from itertools import chain, islice
+from multiprocessing.pool import ThreadPool
+from pathlib import Path
+from random import Random
+from typing import Any
+
+from k3lab.agents.actions import Script
+from k3lab.agents.episode import Episode
+from k3lab.agents.sandboxes import Limits, LocalSandboxes, Sandboxes, SandboxSpec
+from k3lab.agents.scaffolds import Scaffold, read_scaffold
+from k3lab.agents.scripted import Scripted
+from k3lab.agents.world import World
+from k3lab.datamodules.samples import Sample
+from k3lab.errors import UserError, require_positive
+from k3lab.model import Plugin
+from k3lab.rl.recording import Recording
+from k3lab.rl.tasks.base import Problem, Split, Task
+from k3lab.rl.tasks.generated import DrawnTask
+
+SANDBOX_TIMEOUT = 600.0  # Commands have limits of their own, and may have to wait for a core.
+_DEMONSTRATED_AT_ONCE = 8
+
+
+class AgentTask(Task):
+    """A subclass defines `problems` and `world`, and passes these arguments on.
+
+    Args:
+        scaffolds: Built-in names or YAML files. Each group draws one.
+        sandboxes: Where model-written code runs. By default on this machine, under bubblewrap.
+        limits: Changes to the `Limits` of the task's sandboxes, by name.
+        max_turns: Replies in an episode, summaries and subagents' included. The last one's work is still graded.
+        history: In place of each scaffold's `context.history`, for a model whose context is short.
+        timeout: Seconds for one reply's tools, or for grading.
+
+    Attributes:
+        sandbox_spec: None for a task that runs no model-written code. It then has no shell and no file tools.
+    """
+
+    counts = "output"
+    max_turns = 24
+    sandbox_spec: SandboxSpec | None = None
+    timeout: float | None = None
+
+    def __init__(
+        self,
+        *,
+        scaffolds: Sequence[str] = ("shell", "tools", "patch"),
+        sandboxes: Sandboxes | Plugin | None = None,
+        limits: Mapping[str, int | float] | None = None,
+        max_turns: int | None = None,
+        history: int | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        if not scaffolds:
+            raise UserError("scaffolds must name at least one")
+        self.history = history
+        self.max_turns = self.max_turns if max_turns is None else max_turns
+        self.timeout = self.timeout if timeout is None else timeout
+        require_positive(self, "max_turns", "history", "timeout")
+        self.scaffolds = [self.scaffold(name) for name in scaffolds]
+        self.sandboxes = _provider(sandboxes)
+        self.limits: dict[str, Any] = dict(limits or {})
+        known = [field.name for field in fields(Limits)]
+        if unknown := sorted(self.limits.keys() - known):
+            raise UserError(f"limits: there is no limit {unknown[0]}. The limits are {', '.join(known)}")
+        Limits(**self.limits)
+
+    @abstractmethod
+    def world(self, problem: Problem, seed: int) -> World:
+        """Cheap, and alike for the same arguments."""
+
+    def demonstration(self, world: Any, random: Random) -> Script:
+        """What a cold start learns from. Some hasty scripts among the expert's leave RL something to mend."""
+        return world.expert()
+
+    def check(self) -> None:
+        if self.sandbox_spec is not None:
+            self.sandboxes.check()
+
+    def sources(self) -> set[Path]:
+        own = Path(inspect.getfile(type(self)))
+        package = Path(__file__).parent
+        files = own.parent.rglob("*.py") if own.is_relative_to(package) else []
+        harness = [*package.glob("*.py"), *package.glob("scaffolds/*.py")]
+        return {own, *files, *harness, *(scaffold.file for scaffold in self.scaffolds)}
+
+    def scaffold(self, name: str) -> Scaffold:
+        found = read_scaffold(name)
+        return found if self.history is None else replace(found, context=replace(found.context, history=self.history))
+
+    def environment(self, problem: Problem, seed: int = 0, scaffold: Scaffold | None = None) -> Episode:
+        spec = self.sandbox_spec
+        return Episode(
+            self.world(problem, seed),
+            scaffold or Random(f"scaffold {seed}").choice(self.scaffolds),
+            self.sandboxes,
+            spec and replace(spec, limits=replace(spec.limits, **self.limits)),
+            self.max_turns,
+            self.timeout or (SANDBOX_TIMEOUT if spec else None),
+        )
+
+    def demonstrations(self, count: int, split: Split = "train") -> Iterator[Sample]:
+        """They are not graded. An episode gives a conversation for each context that it had."""
+        self.check()
+        if not (problems := self.problems(split, count)):
+            return
+
+        def demonstrate(seed: int) -> list[Sample]:
+            problem = problems[seed % len(problems)]
+            episode = self.environment(problem, seed)
+            episode.is_graded = False
+            recording = Recording(episode)
+            recording.play(Scripted(episode, self.demonstration(episode.world, Random(f"demonstration {seed}"))))
+            return recording.samples({"problem": problem.id, "scaffold": episode.scaffold.name})
+
+        with ThreadPool(_DEMONSTRATED_AT_ONCE if self.sandbox_spec else 1) as pool:
+            starts = range(0, count, 8 * _DEMONSTRATED_AT_ONCE)
+            rounds = (pool.map(demonstrate, range(start, min(start + starts.step, count)), 1) for start in starts)
+            yield from islice(chain.from_iterable(chain.from_iterable(rounds)), count)
+
+
+class GeneratedAgentTask(AgentTask, DrawnTask):
+    """A subclass defines `draw` and `world`."""
+
+
+def _provider(given: Sandboxes | Plugin | None) -> Sandboxes:
+    provider = given.build() if isinstance(given, Plugin) else given or LocalSandboxes()
+    if not isinstance(provider, Sandboxes):
+        raise UserError(f"sandboxes: {type(provider).__name__} is not a k3lab.agents.sandboxes.Sandboxes")
+    return provider
