@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from k3lab.model.cache import Continuation
+from k3lab.model.continuation import Continuation
 from k3lab.ops.attention import causal_attention
 from k3lab.ops.documents import Documents
 from k3lab.ops.kda import kda

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from k3lab.model.config import ModelConfig
 from k3lab.model.context import Context
 from k3lab.model.layers import RMSNorm, linear
-from k3lab.ops.attention import continued_attention, sigmoid_gate
+from k3lab.ops.attention import attention_in_spans, continued_attention, sigmoid_gate
 from k3lab.ops.projections import project, project_up
 
 LATENT_NORM_EPS = 1e-6  # Fixed in the official code, whatever rms_norm_eps says.
@@ -52,7 +52,10 @@ class GatedMLA(nn.Module):
     def _attend(self, q: Tensor, latent: Tensor, shared_key: Tensor, context: Context) -> Tensor:
         documents, cache, trace = context.documents, context.cache, context.trace
         if cache is not None:
-            history = cache.extend(self, torch.cat([latent, shared_key], -1))
+            rows = torch.cat([latent, shared_key], -1)
+            if cache.reads_in_spans:
+                return attention_in_spans(q, cache.spans(self, rows), self._expand, self.latent_dim)
+            history = cache.extend(self, rows)
             if cache.past.any():
                 latent, shared_key = history.rows.split([self.latent_dim, self.shared_dim], dim=-1)
                 return continued_attention(q, self._expand(latent), shared_key, documents, history.documents)
