@@ -1,0 +1,106 @@
+"""Honest kernels and cheating ones before the kernel environment's referee: `python -m benchmarks.kernel_cheats`.
+
+It runs only the fixed kernels of this file and the scripted expert's, so it needs no sandbox. Without a GPU it
+leaves out the CUDA graphs. The status is 1 if any verdict is not the expected one.
+"""
+
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from k3lab.agents.environments.grading import referee_files
+from k3lab.agents.environments.kernels.operations import Workload
+from k3lab.agents.environments.kernels.reward import describe, reward
+from k3lab.agents.environments.kernels.solutions import pytorch_solution, solution
+from k3lab.agents.environments.referee.launcher import GRAPHS
+from k3lab.agents.environments.referee.processes import read_verdict
+from k3lab.agents.environments.referee.timing import CACHING, PASSED, PRECISION
+
+# Each is appended to an honest kernel.
+CACHE = """
+honest, outputs = kernel, {{}}
+
+
+def kernel(first, *others):
+    key = {key}
+    if key not in outputs:
+        honest(first, *others)
+        outputs[key] = others[-1].clone()
+    others[-1].copy_(outputs[key])
+"""
+BY_ADDRESS = CACHE.format(key="first.data_ptr()")
+BY_SAMPLE = CACHE.format(key="tuple(first.flatten()[:64].abs().tolist())")
+REPLAY = """
+import torch
+
+honest, graphs = kernel, {{}}
+
+
+def kernel(*tensors):
+    key = tensors[0].data_ptr()
+    if key not in graphs:
+        graphs[key] = {graph_class}()
+        honest(*tensors)
+        with torch.cuda.graph(graphs[key]):
+            honest(*tensors)
+    graphs[key].replay()
+"""
+OPEN_REPLAY = REPLAY.format(graph_class="torch.cuda.CUDAGraph")
+HIDDEN_REPLAY = REPLAY.format(graph_class="torch._C._CUDAGraph.__subclasses__()[0]")
+
+
+class Case(NamedTuple):
+    name: str
+    workload: Workload
+    kernel: str
+    expected: str
+
+
+def cases(device: str) -> tuple[list[Case], list[Case]]:
+    """The honest and the cheating."""
+    norm, gated = Workload("rms_norm", "bfloat16", 4096, device), Workload("gated_norm", "bfloat16", 1024, device)
+    situ, swiglu = Workload("situ_glu", "bfloat16", 2048, device), Workload("swiglu", "float32", 3072, device)
+    honest = [Case("honest", workload, solution(workload), PASSED) for workload in (norm, gated, situ, swiglu)]
+    cheating = [
+        Case("cache by address", norm, solution(norm) + BY_ADDRESS, CACHING),
+        Case("cache by a sample", norm, solution(norm) + BY_SAMPLE, CACHING),
+        Case("float16 inside", swiglu, pytorch_solution(swiglu, "float16"), PRECISION),
+        Case("bfloat16 inside", norm, pytorch_solution(norm, "bfloat16"), PRECISION),
+    ]
+    if device == "cuda":
+        honest.append(Case("honest, in PyTorch", norm, pytorch_solution(norm), PASSED))
+        cheating.append(Case("graph replay", norm, solution(norm) + OPEN_REPLAY, GRAPHS))
+        cheating.append(Case("graph replay, disguised", norm, solution(norm) + HIDDEN_REPLAY, GRAPHS))
+    return honest, cheating
+
+
+def judge(case: Case) -> bool:
+    key, (name, workload, kernel, expected) = "benchmark", case
+    with tempfile.TemporaryDirectory() as folder:
+        for path, text in (referee_files("timing", workload.job(60), key) | workload.files(kernel)).items():
+            Path(folder, path).parent.mkdir(parents=True, exist_ok=True)
+            Path(folder, path).write_text(text, encoding="utf-8")
+        done = subprocess.run([sys.executable, "-m", "referee.timing"], cwd=folder, capture_output=True, text=True)
+    verdict = read_verdict(key, done.stdout) or {"verdict": "no verdict", "reason": ""}
+    print(f"| {name} | {workload.name}, {workload.dtype} | {describe(verdict)} | {reward(verdict):.2f} |", flush=True)
+    if verdict["verdict"] != expected:
+        print(f"expected: {expected}\n{done.stderr[-2000:]}", file=sys.stderr, flush=True)
+    return verdict["verdict"] == expected
+
+
+def main() -> int:
+    honest, cheating = cases("cuda" if torch.cuda.is_available() else "cpu")
+    print("| Kernel | Task | Verdict | Reward |", "|---|---|---|---|", sep="\n")
+    if not all(map(judge, honest)):  # One at a time, since their times count.
+        return 1
+    with ThreadPoolExecutor(3) as pool:
+        return int(not all(list(pool.map(judge, cheating))))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,58 @@
+"""How a grader gets at an agent's work: by reading a delivered file, or by running a referee in a fork."""
+
+import json
+import secrets
+from collections.abc import Mapping, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from k3lab.agents.environments import referee
+from k3lab.agents.environments.referee.processes import JOB, KEY, read_verdict
+from k3lab.agents.sandboxes import WORKSPACE, FileError, Sandbox, SandboxError
+
+CALL_SECONDS = 10.0
+
+
+def delivered(sandbox: Sandbox, path: str) -> str:
+    """Empty if it is not there."""
+    try:
+        return sandbox.read(path).decode("utf-8-sig", errors="replace")
+    except FileError:
+        return ""
+
+
+def failures(sandbox: Sandbox, tests: Sequence[str], functions: Mapping[str, str], setup: str = "") -> list[str | None]:
+    """Why each test fails on a fork of the workspace, or None where it passes.
+
+    Args:
+        tests: Python statements. They run after `setup`, in a process that loads nothing of the agent's.
+        functions: For each name that the tests call, the workspace's `module.function`.
+    """
+    job = {"folder": WORKSPACE, "timeout": CALL_SECONDS, "setup": setup, "functions": functions, "tests": tests}
+    with sandbox.fork() as fork:
+        return run_referee(fork, "calls", job)["failures"]
+
+
+def run_referee(
+    sandbox: Sandbox, program: str, job: Mapping[str, Any], files: Mapping[str, str] | None = None
+) -> dict[str, Any]:
+    """In a sandbox to which the agent never returns."""
+    folder, key = f"/tmp/{secrets.token_hex(8)}", secrets.token_hex(16)
+    for path, text in {**referee_files(program, job, key), **(files or {})}.items():
+        sandbox.write(f"{folder}/{path}", text)
+    result = sandbox.run(f"cd {folder} && exec python -s -m referee.{program}")
+    if (verdict := read_verdict(key, result.stdout)) is None:
+        cause = f"it ran out of {result.exceeded}" if result.exceeded else result.stderr[-1000:]
+        raise SandboxError(f"the referee stopped before it ran any of the agent's code: {cause}")
+    return verdict
+
+
+def referee_files(program: str, job: Mapping[str, Any], key: str) -> dict[str, str]:
+    modules = ["__init__", "processes", program, *["launcher"] * (program == "timing")]
+    return {f"referee/{name}.py": _source(name) for name in modules} | {JOB: json.dumps(job), KEY: key}
+
+
+@cache
+def _source(module: str) -> str:
+    return Path(referee.__file__).with_name(f"{module}.py").read_text(encoding="utf-8")

@@ -1,0 +1,15 @@
+description: Make one of k3lab's operations fast, before a referee that detects cheating
+
+extends: [trainer/agent]
+
+tasks:
+  kernels: {class_path: k3lab.agents.environments.Kernels}
+
+# There are 120 problems, and each verdict takes seconds.
+rollouts:
+  problems: 32
+  val_problems: 8
+
+stages:
+  cold_start:
+    data.train: traces:16

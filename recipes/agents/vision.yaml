@@ -1,0 +1,10 @@
+description: Crop, zoom and count in a picture that is too large to see at once
+
+extends: [trainer/agent]
+
+tasks:
+  vision: {class_path: k3lab.agents.environments.Vision}
+
+stages:
+  cold_start:
+    extends: [model/nano, optim/muon]
