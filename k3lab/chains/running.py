@@ -59,12 +59,12 @@ def run_chain(chain: Chain, *, restart: bool = False) -> None:
 
 
 def _stages_left(chain: Chain, recipes: dict[str, Recipe], folder: ChainFolder) -> list[str]:
-    """A stage that builds on one which is to be trained further is out of date, and is set aside."""
+    """A stage that builds on one which has been trained further, or is about to be, is out of date and is set aside."""
     left, outdated = list[str](), list[str]()
     for name, stage in chain.stages.items():
         run = folder.run(name)
         run.check_usable()
-        if stage.needs.intersection(left):
+        if stage.needs.intersection(left) or folder.sources_changed(name, stage.needs):
             left.append(name)
             outdated += [name] * run.holds_a_run
         elif not ((history := read_history(run)) and is_finished(run, history, recipes[name])):
@@ -149,6 +149,7 @@ class _Launcher:
         if self.pool.has_gpus:
             variables["CUDA_VISIBLE_DEVICES"] = ",".join(str(device.name) for device in devices)
         write_atomically(self.folder.recipe(name), self.recipes[name].to_yaml())
+        self.folder.note_sources(name, self.chain.stages[name].needs)
         log = self.folder.log(name)
         start = log.stat().st_size if log.exists() else 0
         self.running[name] = _Running(start_trial(self.folder.recipe(name), log, variables), log, start, start)
@@ -169,6 +170,7 @@ class _Launcher:
         if status is not None:
             del self.running[name]
             self.pool.release(name)
+            self.folder.note_sources(name, self.chain.stages[name].needs)  # It may have set its first folder aside.
             if status:
                 self.failures[name] = status, explain_exit(status, log_tail(one.log, one.log_start))
 

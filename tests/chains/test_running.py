@@ -67,3 +67,9 @@ def test_a_chain_learns_and_goes_on_from_where_it_failed(tmp_path, monkeypatch, 
     further = ["stages.max_expert.trainer.max_steps=17", "stages.student.trainer.max_steps=1"]
     assert fit(recipe, folder, *words, *further) == 0
     assert (steps_saved(folder / "student.old-1"), steps_saved(folder / "student")) == ([8, 16], [1])
+
+    further[0] = "stages.max_expert.trainer.max_steps=18"
+    assert fit(folder / "max_expert.yaml", folder / "max_expert", "trainer.max_steps=18") == 0
+    for _ in range(2):
+        assert fit(recipe, folder, *words, *further) == 0
+        assert [path.name for path in sorted(folder.glob("*.old-*"))] == ["student.old-1", "student.old-2"]
