@@ -130,7 +130,7 @@ class GeneratedAgentTask(AgentTask, DrawnTask):
 
 
 def _provider(given: Sandboxes | Plugin | None) -> Sandboxes:
-    provider = given.build() if isinstance(given, Plugin) else given or LocalSandboxes()
+    provider = given.build() if isinstance(given, Plugin) else LocalSandboxes() if given is None else given
     if not isinstance(provider, Sandboxes):
         raise UserError(f"sandboxes: {type(provider).__name__} is not a k3lab.agents.sandboxes.Sandboxes")
     return provider

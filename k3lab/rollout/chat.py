@@ -1,0 +1,79 @@
+"""A model behind an OpenAI-compatible endpoint, as a policy."""
+
+import json
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from typing import Any
+
+from k3lab.datamodules.samples import Media, Message, Part, ToolCall
+from k3lab.errors import UserError
+from k3lab.rl.endpoint import Endpoint, EndpointError, Json
+from k3lab.rl.messages import plain_part, to_plain
+from k3lab.rl.tasks import Context
+from k3lab.rl.tasks.base import text_of
+from k3lab.rollout.settings import EndpointConfig
+
+_NO_PICTURE = "[A picture, which this model cannot see.]"
+
+
+class ChatPolicy:
+    """Any number of threads may call it. Raises EndpointError."""
+
+    def __init__(self, url: str, config: EndpointConfig, temperature: float) -> None:
+        self.endpoint = Endpoint(url, config.api_key_env, config.timeout, config.retries, workers=1)
+        self.pictures = config.pictures
+        fields = {"model": config.model, "max_tokens": config.max_tokens, "temperature": temperature, **config.request}
+        self.fields = {name: value for name, value in fields.items() if value is not None}
+
+    def __call__(self, context: Context) -> Message:
+        body = {**self.fields, "messages": list(self._messages(context.messages))}
+        (answer,) = self.endpoint.complete([body | {"tools": list(context.tools)} if context.tools else body])
+        if not isinstance(answer, EndpointError):
+            return _reply(answer, turn=len(context.messages))
+        if answer.status is None and not self.endpoint.has_answered:
+            raise UserError(f"the endpoint does not answer: {answer}")
+        raise answer
+
+    def _messages(self, messages: Sequence[Message]) -> Iterator[Json]:
+        """A tool's message can hold only text, so its pictures follow the results in a user's."""
+        for are_results, run in groupby(messages, lambda message: message.role == "tool"):
+            pictures: list[Part] = []
+            for message in run:
+                plain = {name: value for name, value in to_plain(message).items() if name != "weight"}
+                yield plain | {"content": text_of(message) if are_results else self._content(message.content)}
+                pictures += [part for part in message.content if are_results and isinstance(part, Media)]
+            if pictures:
+                yield {"role": "user", "content": self._content(["The tools' pictures:", *pictures])}
+
+    def _content(self, parts: Sequence[Part]) -> str | list[Json]:
+        if self.pictures and any(isinstance(part, Media) for part in parts):
+            return [plain_part(part) for part in parts if part]
+        return "".join(part if isinstance(part, str) else _NO_PICTURE for part in parts)
+
+
+def _reply(answer: Json, turn: int) -> Message:
+    try:
+        content = answer.get("content") or ""
+        text = content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+        given = answer.get("tool_calls") or []
+        ids = [call.get("id") for call in given]
+        if not all(ids) or len(set(ids)) < len(ids):
+            ids = [f"call_{turn}_{index}" for index in range(len(given))]
+        calls = [
+            ToolCall(str(call["function"]["name"]), _arguments(call["function"].get("arguments")), str(call_id))
+            for call, call_id in zip(given, ids, strict=True)
+        ]
+    except (AttributeError, LookupError, TypeError):
+        raise EndpointError(f"the endpoint's message is not in OpenAI's form: {str(answer)[:300]}") from None
+    reasoning = answer.get("reasoning_content") or answer.get("reasoning")
+    return Message("assistant", [text], reasoning if isinstance(reasoning, str) else None, tuple(calls))
+
+
+def _arguments(given: Any) -> dict[str, Any]:
+    """What is no JSON object becomes an argument that no tool takes, so the model is told what the tool does take."""
+    try:
+        arguments = json.loads(given or "{}") if isinstance(given, str | None) else given
+        json.dumps(arguments, allow_nan=False)
+    except (ValueError, RecursionError):
+        arguments = None
+    return arguments if isinstance(arguments, dict) else {"invalid JSON": str(given)}

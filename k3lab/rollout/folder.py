@@ -1,0 +1,85 @@
+"""A rollout's folder. Episodes are noted as they end, so the same command finishes an interrupted rollout."""
+
+import json
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from k3lab.config.parse import to_plain
+from k3lab.datamodules.files import write_atomically
+from k3lab.datamodules.shards import ShardWriter
+from k3lab.errors import UserError
+from k3lab.rl.recording import conversations_of
+from k3lab.rollout.episodes import Outcome
+from k3lab.rollout.settings import Settings
+from k3lab.runs.console import say
+from k3lab.runs.folder import RunFolder
+
+
+class RolloutFolder:
+    def __init__(self, settings: Settings) -> None:
+        self.settings, self.path = settings, settings.run.dir
+        self.settings_file = self.path / "rollout.json"
+        self.episodes = self.path / "episodes.jsonl"
+        self.summary = self.path / "summary.json"
+        self.page = self.path / "transcripts.html"
+        self.shards = self.path / "sft"
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """A rollout that is complete, or had other settings, is first set aside."""
+        folder, text = RunFolder(self.path), _what_is_played(self.settings)
+        files = (self.episodes, self.summary, self.page, self.shards, folder.recipe)
+        if not self.settings_file.exists() and (found := [file.name for file in files if file.exists()]):
+            raise UserError(f"{self.path} is not a rollout, yet it holds {', '.join(found)}. Choose another run.dir")
+        with folder.locked():
+            if self.settings_file.exists() and (self.settings_file.read_text() != text or self._is_complete()):
+                say("earlier", f"the rollout that was here is now in {folder.set_aside()}")
+        with folder.locked():
+            write_atomically(self.settings_file, text)
+            yield
+
+    def recover(self) -> list[Outcome]:
+        """The episodes that need not be played again."""
+        outcomes = []
+        for line in self.episodes.read_bytes().splitlines() if self.episodes.exists() else ():
+            with suppress(ValueError):  # The interruption may have cut it short.
+                outcomes.append(Outcome.from_json(json.loads(line)))
+        outcomes = [outcome for outcome in outcomes if outcome.lost is None]
+        self.summary.unlink(missing_ok=True)
+        write_atomically(self.episodes, "".join(map(_line, outcomes)))
+        return outcomes
+
+    def note(self, outcome: Outcome) -> None:
+        with self.episodes.open("a") as file:
+            file.write(_line(outcome))
+
+    def write_shards(self, outcomes: Sequence[Outcome]) -> int:
+        """Returns the number of conversations: one for each context of each episode."""
+        shutil.rmtree(self.shards, ignore_errors=True)
+        count = 0
+        with ShardWriter(self.shards, self.settings.split) as writer:
+            for outcome in outcomes:
+                metadata = {name: getattr(outcome, name) for name in ("task", "problem", "scaffold", "reward")}
+                for sample in conversations_of(outcome.contexts, metadata, self.settings.effort):
+                    writer.write(f"{count:07d}", sample.to_files())
+                    count += 1
+        return count
+
+    def write_summary(self, summary: dict[str, Any]) -> None:
+        write_atomically(self.summary, json.dumps(summary, indent=2) + "\n")
+
+    def _is_complete(self) -> bool:
+        return self.summary.exists() and not json.loads(self.summary.read_text())["lost"]
+
+
+def _what_is_played(settings: Settings) -> str:
+    """Less the settings that one would change to get lost episodes through."""
+    plain = to_plain(settings)
+    del plain["workers"], plain["min_reward"], plain["endpoint"]["timeout"], plain["endpoint"]["retries"]
+    return json.dumps(plain, indent=2) + "\n"
+
+
+def _line(outcome: Outcome) -> str:
+    return json.dumps(outcome.to_json()) + "\n"

@@ -1,0 +1,97 @@
+"""From a recipe to a folder of episodes, and their scores on the console."""
+
+import time
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+import rich
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+from rich.table import Table
+from rich.text import Text
+
+from k3lab.agents import AgentTask
+from k3lab.config.recipe import Draft
+from k3lab.datamodules.files import write_atomically
+from k3lab.errors import RunStopped, UserError
+from k3lab.rl.trajectories import derive_seed
+from k3lab.rollout.episodes import Job, Outcome
+from k3lab.rollout.folder import RolloutFolder
+from k3lab.rollout.page import page
+from k3lab.rollout.players import build_player
+from k3lab.rollout.scores import summarise, table
+from k3lab.rollout.settings import Settings, read_settings
+from k3lab.runs.console import say, warn
+from k3lab.runs.post_training import tasks_from
+
+
+def roll_out(draft: Draft) -> dict[str, Any]:
+    """Returns what it writes to `summary.json`. Raises `RunStopped` if every episode was lost."""
+    settings = read_settings(draft)
+    jobs, player, folder = _jobs(settings), build_player(settings), RolloutFolder(settings)
+    with folder.held():
+        started = time.monotonic()
+        done = {outcome.key: outcome for outcome in folder.recover()}
+        left = [job for job in jobs if job.key not in done]
+        kept = f"; {len(jobs) - len(left):,} more are played already" * (len(left) < len(jobs))
+        say("rollout", f"{len(left):,} episodes of the {settings.split} split, with {settings.policy}{kept}")
+        console = Console(stderr=True)
+        columns = *Progress.get_default_columns(), MofNCompleteColumn()
+        with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
+            for outcome in progress.track(player(left), len(left), description="playing"):
+                folder.note(outcome)
+                done[outcome.key] = outcome
+        return _report(settings, folder, [done[job.key] for job in jobs], time.monotonic() - started)
+
+
+def _jobs(settings: Settings) -> list[Job]:
+    """Their seeds do not depend on the policy, so two policies meet the same worlds under the same scaffolds."""
+    assert settings.problems
+    tasks = tasks_from({name: settings.tasks[name] for name in settings.rollouts.tasks or settings.tasks})
+    if settings.scaffolds is not None:
+        agents = [task for task in tasks.values() if isinstance(task, AgentTask)]
+        if not (agents and settings.scaffolds):
+            raise UserError("scaffolds must name at least one, and applies only to agents' tasks")
+        for agent in agents:
+            agent.scaffolds = [agent.scaffold(name) for name in settings.scaffolds]
+    jobs = []
+    for name, task in tasks.items():
+        task.check()
+        if not (problems := task.problems(settings.split, settings.problems)):
+            raise UserError(f"tasks.{name} has no {settings.split} problems")
+        jobs += [
+            Job(name, task, problem, sample, derive_seed(settings.run.seed, zlib.crc32(problem.id.encode()), sample))
+            for problem in problems
+            for sample in range(settings.samples)
+        ]
+    return jobs
+
+
+def _report(settings: Settings, folder: RolloutFolder, outcomes: Sequence[Outcome], seconds: float) -> dict[str, Any]:
+    summary = summarise(outcomes)
+    rows, policy = table(summary), settings.endpoint.model or settings.policy
+    good = [o for o in outcomes if o.reward >= settings.min_reward and not (o.lost or o.cut_off)]
+    conversations = folder.write_shards(good)
+    write_atomically(folder.page, page(f"{', '.join(summary['tasks'])}: {policy}", rows, outcomes))
+    summary |= {"policy": policy, "split": settings.split, "conversations": conversations, "seconds": round(seconds, 1)}
+    folder.write_summary(summary)
+
+    shown = Table(*rows[0], box=None, pad_edge=False)
+    for column in shown.columns[1:]:
+        column.justify = "right"
+    for row in rows[1:]:
+        shown.add_row(*map(Text, row))
+    rich.print(shown)
+    say("read", str(folder.page))
+    if not good:
+        say("sft", f"none, since no episode reached min_reward={settings.min_reward:g}")
+    else:
+        caution = "; these are held-out problems, so use split=train for data" * (settings.split == "test")
+        say("sft", f"{conversations:,} conversations from {len(good):,} episodes in {folder.shards}{caution}")
+    if lost := [outcome.lost for outcome in outcomes if outcome.lost]:
+        message = f"{len(lost):,} lost episodes count as 0, and the same command plays them again. The first: {lost[0]}"
+        if len(lost) == len(outcomes):
+            raise RunStopped(message)
+        warn(message)
+    return summary

@@ -1,0 +1,123 @@
+"""What `rollout` reads of a recipe, and the keys of its own."""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from k3lab.config.keys import UnknownKeyError, keys_of
+from k3lab.config.merge import Layer, apply, interpolate
+from k3lab.config.parse import parse
+from k3lab.config.recipe import Draft
+from k3lab.config.schema import Recipe
+from k3lab.datamodules import DataConfig
+from k3lab.errors import UserError, require_positive
+from k3lab.model import Plugin
+from k3lab.rl.config import Effort, RolloutConfig
+from k3lab.rl.tasks.base import Split
+
+SCRIPTS = ("expert", "idle")
+
+
+@dataclass(frozen=True)
+class Run:
+    dir: Path
+    seed: int = 0
+    trust_code: bool = False
+
+    def __post_init__(self) -> None:
+        if self.seed < 0:
+            raise UserError(f"seed must be 0 or more, not {self.seed}")
+
+
+@dataclass(frozen=True)
+class Data:
+    seq_len: int = DataConfig.seq_len  # A k3lab model's context.
+
+    def __post_init__(self) -> None:
+        require_positive(self, "seq_len")
+
+
+@dataclass(frozen=True)
+class EndpointConfig:
+    model: str | None = None
+    api_key_env: str | None = None
+    max_tokens: int | None = 4096  # Of one reply.
+    pictures: bool = True  # False puts a note in each one's place, for a model that reads only text.
+    timeout: float = 300.0
+    retries: int = 3
+    request: dict[str, Any] = field(default_factory=dict)  # Further fields of each request. Null leaves one out.
+
+    def __post_init__(self) -> None:
+        require_positive(self, "max_tokens", "timeout")
+        if self.retries < 0:
+            raise UserError(f"retries must be 0 or more, not {self.retries}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    policy: str  # One of SCRIPTS, an endpoint's URL, or a k3lab model's path.
+    split: Split = "test"
+    problems: int | None = None  # Of each task. None is as many as `fit` takes of the split.
+    samples: int = 1  # Episodes for each problem.
+    scaffolds: tuple[str, ...] | None = None  # In place of each task's own.
+    effort: Effort | None = None  # None is the last of `rollouts.efforts`.
+    min_reward: float = 1.0  # Of an episode that goes into the shards.
+    workers: int = 8  # Episodes at once, for a script or an endpoint.
+    endpoint: EndpointConfig = field(default_factory=EndpointConfig)
+
+    run: Run
+    data: Data = field(default_factory=Data)
+    tasks: dict[str, Plugin] = field(default_factory=dict)
+    rollouts: RolloutConfig = field(default_factory=RolloutConfig)
+
+    def __post_init__(self) -> None:
+        require_positive(self, "problems", "samples", "workers")
+
+    @property
+    def uses_endpoint(self) -> bool:
+        return self.policy.startswith(("http://", "https://"))
+
+
+def read_settings(draft: Draft) -> Settings:
+    """What a recipe's files say of training is passed over. On the command line it would be a mistake."""
+    own, of_training = dict(keys_of(Settings)), {*dict(keys_of(Recipe)), "stages", "stages_per_device"}
+    tree: dict[str, Any] = {"run": {"dir": draft.default_folder}}
+    *written, typed = draft.layers
+    for layer in written:
+        apply(tree, layer)
+    tree = {key: value for key, value in tree.items() if key in own or key not in of_training}
+    for section in {"run", "data"} & tree.keys():
+        given = tree[section] if isinstance(tree[section], dict) else {}
+        tree[section] = {key: value for key, value in given.items() if f"{section}.{key}" in own}
+    _refuse_training_keys(typed, own, of_training)
+    apply(tree, typed)
+    if "policy" not in tree:
+        raise UserError("policy must be set: to expert, idle, a k3lab model's path, or an endpoint's URL")
+    return _checked(parse(Settings, interpolate(tree, {"run": {"seed": 0}})))
+
+
+def _refuse_training_keys(typed: Layer, own: dict[str, Any], of_training: set[str]) -> None:
+    for path, _ in typed.settings:
+        key = ".".join(path[:2]) if path[0] in ("run", "data") else path[0]
+        if key in of_training and key not in own:
+            raise UserError(f"{'.'.join(path)} is a setting of training, and has no effect on rollout")
+
+
+def _checked(settings: Settings) -> Settings:
+    if not settings.tasks:
+        raise UserError("the recipe has no tasks. Try one of the recipes agents/..., which `k3lab recipes` lists")
+    for name in settings.rollouts.tasks or ():
+        if name not in settings.tasks:
+            raise UnknownKeyError(f"rollouts.tasks.{name}", settings.tasks)
+    if settings.uses_endpoint and not settings.endpoint.model:
+        raise UserError("endpoint.model must be set to the name under which the endpoint serves the model")
+    if not settings.uses_endpoint and settings.endpoint != EndpointConfig():
+        raise UserError(f"endpoint.* has no effect, since policy is {settings.policy!r} and no http(s) URL")
+    if not (settings.uses_endpoint or settings.policy in SCRIPTS or Path(settings.policy).expanduser().exists()):
+        raise UserError(f"policy must be expert, idle, an http(s) URL or a model's path, not {settings.policy!r}")
+    rollouts = settings.rollouts
+    return replace(
+        settings,
+        problems=settings.problems or (rollouts.problems if settings.split == "train" else rollouts.val_problems),
+        effort=settings.effort or rollouts.efforts[-1],
+    )
