@@ -1,0 +1,115 @@
+"""The real SDK against our own stand-in for the service."""
+
+import gc
+import random
+import shutil
+
+import pytest
+
+from k3lab.agents.sandboxes import FileError, Limits, LocalSandboxes, Result, SandboxError, SandboxSpec
+from k3lab.agents.sandboxes.agentenv import AgentEnvSandboxes
+from k3lab.errors import UserError
+from tests.agents.agentenv_service import KEY, TEMPLATE, Service
+
+pytestmark = pytest.mark.skipif(not shutil.which("bwrap"), reason="the stand-in's machines need bubblewrap")
+
+SPEC = SandboxSpec(Limits(disk_mb=1, output_bytes=20), env={"COLOUR": "red"})
+
+
+@pytest.fixture
+def service(monkeypatch):
+    service = Service()
+    # Should the address that k3lab gives ever be dropped, the SDK still stays here, and the test fails.
+    for name in ("E2B_API_URL", "E2B_SANDBOX_URL"):
+        monkeypatch.setenv(name, f"{service.url}/ignored")
+    monkeypatch.setenv("E2B_API_KEY", KEY)
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    yield service
+    service.close()
+
+
+@pytest.fixture
+def sandbox(service):
+    with AgentEnvSandboxes(service.url, TEMPLATE, lifetime=900).start(SPEC) as sandbox:
+        yield sandbox
+
+
+def test_commands_give_what_they_give_locally(sandbox):
+    commands = [
+        "pwd; echo $COLOUR",
+        "echo é >&2; exit 3",
+        "cat",
+        "seq 100; seq 50 >&2",
+        "sleep 60 & echo on",
+        "kill $$",
+    ]
+    with LocalSandboxes().start(SPEC) as local:
+        for command in commands:
+            assert sandbox.run(command, stdin="'$x'\n") == local.run(command, stdin="'$x'\n")
+    assert sandbox.run("echo begun; sleep 60", seconds=1).exceeded == "time"
+    assert sandbox.run("kill -9 $$") == Result(137, "", "")
+    assert not sandbox.run("echo \0").ok and not sandbox.run("#" * 2**17).ok and not sandbox.run("yes").ok
+
+
+def test_files_keep_their_bytes_and_an_agents_mistakes_are_file_errors(sandbox):
+    data = random.Random(0).randbytes(100_000)
+    sandbox.write("a b/-c.bin", data)
+    sandbox.write("empty", "")
+    assert (sandbox.read("/workspace/a b/-c.bin"), sandbox.read("empty")) == (data, b"")
+    assert sandbox.run("mkfifo pipe; ln -s /bin/bash large").ok
+    for path, reason in {"none": "No such file", "pipe": "not a regular", "a b": "not a regular", "\0": "null"}.items():
+        with pytest.raises(FileError, match=reason):
+            sandbox.read(path)
+    with pytest.raises(FileError, match="cannot write empty/x"):
+        sandbox.write("empty/x", "x")
+
+
+def test_a_paused_machine_is_copied_without_its_processes_and_stays_paused(service, sandbox):
+    assert sandbox.run("echo 1 > kept; echo 2 > /tmp/dropped; sleep 61 &").ok
+    sandbox.pause()
+    with pytest.raises(SandboxError, match="paused"):
+        sandbox.run("true")
+    with sandbox.fork() as fork, LocalSandboxes().start(SPEC, sandbox.snapshot()) as local:
+        assert service.paused == {"vm1"} and local.read("kept") == b"1\n"
+        assert fork.run("cat kept /tmp/dropped; grep -lx sleep /proc/*/comm; echo 3 > kept").stdout == "1\n"
+    sandbox.resume()
+    assert sandbox.run("cat kept /tmp/dropped; grep -hx sleep /proc/*/comm").stdout == "1\n2\nsleep\n"
+    assert [(asked["allow_internet_access"], asked["autoPause"], asked["timeout"]) for asked in service.created] == [
+        (False, False, 900)
+    ] * 2
+    assert set(service.timeouts) == {900}
+
+
+def test_no_machine_is_left_behind(service):
+    provider = AgentEnvSandboxes(service.url, TEMPLATE)
+    provider.check()
+    with pytest.raises(SandboxError, match="cannot restore"):
+        provider.start(SPEC, b"no tar file")
+    provider.start(SPEC).pause()
+    gc.collect()
+    assert len(service.created) == 3 and not service.machines
+
+
+def test_a_machine_that_the_service_lost_is_a_sandbox_error(service, sandbox):
+    sandbox.pause()
+    service.machines.pop("vm1").close()
+    with pytest.raises(SandboxError, match="not found"):
+        sandbox.resume()
+    sandbox.close()
+    with pytest.raises(SandboxError, match="closed"):
+        sandbox.pause()
+
+
+def test_mistakes_are_named(service, monkeypatch):
+    monkeypatch.setenv("OTHER_KEY", "e2b_111111")
+    for settings, words in [
+        ({"url": ""}, "url must be"),
+        ({"template": "none"}, "no such template"),
+        ({"api_key_env": "OTHER_KEY"}, "wrong API key"),
+        ({"api_key_env": KEY}, "not hold the key itself"),
+        ({"lifetime": 0}, "lifetime must be positive"),
+    ]:
+        with pytest.raises(UserError, match=words):
+            AgentEnvSandboxes(**{"url": service.url, "template": TEMPLATE} | settings).check()
+    with pytest.raises(UserError, match="needs a GPU"):
+        AgentEnvSandboxes(service.url, TEMPLATE).start(SandboxSpec(gpu=True))
