@@ -1,0 +1,9 @@
+description: Build a small page, which headless Chromium tries and compares with a reference
+
+extends: [trainer/agent]
+
+tasks:
+  web: {class_path: k3lab.agents.environments.Web}
+
+rollouts:
+  max_tokens: 1024
