@@ -67,7 +67,7 @@ def run(args: argparse.Namespace) -> None:
         effort = args.effort or _default_effort(engine, path)
         settings = Settings(
             name=path.resolve().name,
-            context=min(args.context or limit, args.cache_tokens or limit),
+            context=min(args.context or limit, engine.max_tokens),
             max_tokens=args.max_tokens,
             effort=None if effort == "none" else effort,
             max_requests=args.max_requests,
