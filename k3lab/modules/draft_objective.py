@@ -1,0 +1,97 @@
+"""A draft's loss, −log Σ min(p, q): the sum is the chance that its token is accepted.
+
+From every token the draft runs some steps ahead, as it will when it speculates. The first step reads the model's
+features, and each later one the draft's own output. The tokens are the data's throughout.
+"""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from k3lab.datamodules import Batch
+from k3lab.model import K3, Context, Trace
+from k3lab.model.context import ExpertCounts
+from k3lab.model.mtp import MultiTokenPredictor
+from k3lab.modules.objective import embed
+from k3lab.ops.attention import chained_attention
+from k3lab.ops.documents import Documents
+from k3lab.ops.rms_norm.reference import widened
+
+LOGITS_AT_ONCE = 2**26
+
+
+def log_acceptance(model: K3, batch: Batch, steps: int, trace: Trace | None = None) -> tuple[Tensor, Tensor]:
+    """log Σ min(p, q) for each target as the draft's first to `steps`th token, and where that is defined.
+
+    Both are [steps, targets]. The first is 0 where the chain would have begun before the document.
+    """
+    assert model.mtp is not None and model.mtp.fusion is not None
+    documents = Documents(batch.document_offsets, batch.input_ids.device)
+    context, positions = Context(documents, batch.token_mask.flatten()), documents.positions
+    with torch.no_grad():
+        embedding = embed(model, batch)
+        hidden, parts = model.mtp.run_backbone(model.backbone, embedding, context)
+    features = model.mtp.fusion(parts.roll(1, 0) * (positions > 0)[:, None])
+    guesses = _unroll(model.mtp, features, embedding, context, steps, trace or Trace())
+
+    before_target = context.following(batch.loss_mask.flatten()[:, None]).nonzero()[:, 0]
+    ahead = torch.arange(steps, device=positions.device)[:, None]
+    drafts = guesses[ahead, (before_target - ahead).clamp_min(0)]
+    rows = max(1, LOGITS_AT_ONCE // (steps * model.config.vocab_size))
+    overlaps = [
+        checkpoint(_log_overlap, *chunk, model.lm_head.weight, use_reentrant=False, preserve_rng_state=False)
+        for chunk in zip(hidden[before_target].split(rows), drafts.split(rows, 1), strict=True)
+    ]
+    defined = positions[before_target] >= ahead
+    return torch.cat(overlaps, 1) * defined, defined
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Chains(Context):
+    """Row t is the chain that began at token t, which has come `step` tokens further."""
+
+    step: int
+    keys_and_values: dict[int, tuple[Tensor, Tensor]]  # By step, filled as they run.
+
+    @property
+    def positions(self) -> Tensor:
+        return self.documents.positions + self.step
+
+    def attention(self, q: Tensor, kv: Tensor, shared_key: Tensor, max_logits: bool) -> tuple[Tensor, Tensor | None]:
+        k, v = kv.tensor_split([q.shape[2] - shared_key.shape[1]], -1)
+        own = torch.cat([k, shared_key[:, None].expand(-1, k.shape[1], -1).to(k.dtype)], -1), v
+        self.keys_and_values.setdefault(self.step, own)  # The replay of activation checkpointing must not replace it.
+        if not self.step:
+            return super().attention(q, kv, shared_key, max_logits)
+        keys, values = zip(*(self.keys_and_values[step] for step in range(self.step)), own, strict=True)
+        return chained_attention(q, keys, values, self.documents), None
+
+
+def _unroll(
+    mtp: MultiTokenPredictor, features: Tensor, embedding: Tensor, context: Context, steps: int, trace: Trace
+) -> Tensor:
+    """[steps, tokens, width]: the draft's outputs, by the token where their chain began."""
+    assert context.token_mask is not None
+    mask, shared = context.token_mask, dict[int, tuple[Tensor, Tensor]]()
+    guesses, counts = [], []
+    for step in range(steps):
+        own = Trace(expert_counts=None if trace.expert_counts is None else {}, max_logits=trace.max_logits)
+        features = mtp.step(
+            features, embedding, _Chains(context.documents, mask, own, step=step, keys_and_values=shared)
+        )
+        guesses.append(features)
+        counts.append(own.expert_counts or {})
+        embedding, mask = context.following(embedding), context.following(mask[:, None])[:, 0]
+    if trace.expert_counts is not None:
+        for router in counts[0]:
+            parts = zip(*(by_router[router] for by_router in counts), strict=True)
+            trace.expert_counts[router] = ExpertCounts(*(torch.stack(part).sum(0) for part in parts))
+    return torch.stack(guesses)
+
+
+def _log_overlap(hidden: Tensor, drafts: Tensor, head: Tensor) -> Tensor:
+    log_p, log_q = (widened(F.linear(states, head)).log_softmax(-1) for states in (hidden, drafts))
+    return log_q.clamp_max(log_p).logsumexp(-1)
