@@ -22,7 +22,8 @@ def check_speculation(model: K3, draft_tokens: int) -> None:
         return
     if model.mtp is None:
         raise UserError(
-            "this model has no MTP layer to draft with. Give it one: k3lab fit draft/quickstart run.init_from=MODEL"
+            "this model has no MTP layer to draft with. Give it one: "
+            "python -m k3lab fit draft/tune run.init_from=MODEL data.train=SHARDS"
         )
     if not all(map(is_plain, [*model.backbone.sublayers, *model.mtp.body.sublayers, model.lm_head])):
         raise UserError("speculation needs the built-in layers without hooks, since it must roll their state back")

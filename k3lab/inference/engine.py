@@ -38,7 +38,7 @@ class Engine:
         dtype: of the computation. By default bfloat16 on CUDA, and that of the weights elsewhere.
         cuda_graphs: whether decoding on a GPU replays captured graphs.
         prefix_cache: whether every request leaves checkpoints, from which later prompts that begin alike go on.
-        host_cache_bytes: CPU memory for the checkpoints that are evicted from the device.
+        host_cache_bytes: CPU memory for checkpoints and preempted sequences that the device has no room for.
         draft_tokens: how many tokens the MTP layer proposes in each step. 0 does not speculate.
     """
 
@@ -81,7 +81,7 @@ class Engine:
             min(max_sequences, budget.slots),
             prefill_tokens,
             chunked=self._cached,
-            marks_prompts=self._keeps_all,
+            shares=self._keeps_all,
         )
         self._prefiller = Prefiller(model, image_processor, prefill_tokens)
         self._decoder: Decoder | None = None
@@ -197,6 +197,11 @@ class Engine:
         return self._scheduler.version
 
     @property
+    def max_tokens(self) -> int:
+        """The longest sequence that the cache can hold."""
+        return self._scheduler.cache.max_pages * PAGE - self._draft_tokens
+
+    @property
     def waiting(self) -> int:
         return len(self._scheduler.waiting)
 
@@ -218,9 +223,7 @@ class Engine:
 
     def _check(self, prompt: Encoded, sampling: Sampling) -> None:
         self._prefiller.check(prompt, sampling.max_new_tokens)
-        if len(prompt.ids) + sampling.max_new_tokens > (
-            room := self._scheduler.cache.max_pages * PAGE - self._draft_tokens
-        ):
+        if len(prompt.ids) + sampling.max_new_tokens > (room := self.max_tokens):
             raise UserError(
                 f"{len(prompt.ids)} prompt tokens and {sampling.max_new_tokens} new ones exceed the cache's {room} "
                 "tokens; raise cache_tokens"

@@ -13,9 +13,8 @@ FEWEST_ROWS = 8
 FEWEST_PAGES = 32
 
 Drawn = tuple[Tensor, ...]  # Each with a row for each sequence: the tokens, their log-probabilities, and any more.
-Forward = Callable[
-    [Tensor, Tensor, Tensor, bool], Drawn
-]  # Columns, page table, sampling settings, whether to truncate.
+# Takes the columns, the page table, the sampling settings, and whether to truncate.
+Forward = Callable[[Tensor, Tensor, Tensor, bool], Drawn]
 
 
 def can_capture(device: torch.device) -> bool:
@@ -64,10 +63,8 @@ class Graph:
     """
 
     def __init__(self, bucket: Bucket, forward: Forward, recorder: Recorder, device: torch.device, draws: int) -> None:
-        size, self._padding = (
-            bucket.rows * (4 + 2 * draws + bucket.pages),
-            np.tile(np.array(PADDING, np.float32), draws),
-        )
+        size = bucket.rows * (4 + 2 * draws + bucket.pages)
+        self._padding = np.tile(np.array(PADDING, np.float32), draws)
         self._host = torch.zeros(size, dtype=torch.int64, pin_memory=device.type == "cuda")
         self._columns, self._table, self._settings = (part.numpy() for part in _parts(self._host, bucket))
         self._settings[:] = self._padding

@@ -86,20 +86,30 @@ class PrefixCache:
         rows = [(span, self._blocks[name]) for name, span in checkpoint.blocks.items() if span.start >= shared]
         return self.cache.restore(checkpoint.length, checkpoint.states, rows, donor, pages_for(shared))
 
+    def take(self, checkpoint: Checkpoint) -> int:
+        """As `resume`, but the checkpoint is used up. On the device, nothing is then copied."""
+        if checkpoint.slot is None:
+            slot = self.resume(checkpoint)
+            self._drop(checkpoint)
+            return slot
+        self._unlist(checkpoint)
+        return self._on_device.pop(checkpoint)
+
     def make_room(self, pages: int, slots: int = 0, pinned: Checkpoint | None = None) -> bool:
         """Evict until the device's cache has so much free. False if it cannot have."""
         while self.cache.free_pages < pages or self.cache.free_slots < slots:
             oldest = next((checkpoint for checkpoint in self._on_device if checkpoint is not pinned), None)
             if oldest is None:
                 return False
-            self.evict(oldest, pinned)
+            self._evict(oldest, pinned)
         return True
 
-    def evict(self, checkpoint: Checkpoint, pinned: Checkpoint | None = None) -> None:
+    def _evict(self, checkpoint: Checkpoint, pinned: Checkpoint | None) -> None:
         """Take it off the device."""
         slot = self._on_device[checkpoint]
         if self.cache.bytes_of(slot) > self.host_bytes:
-            return self._drop(checkpoint)
+            self._drop(checkpoint)
+            return
         checkpoint.states = self.cache.copy_states(slot)
         self.host_bytes_used += _size(checkpoint.states)
         for name, span in checkpoint.blocks.items():
@@ -111,13 +121,15 @@ class PrefixCache:
         checkpoint.slot = self._on_host[checkpoint] = None
         while self.host_bytes_used > self.host_bytes:
             self._drop(next(other for other in self._on_host if other is not pinned))
-        return None
 
-    def _drop(self, checkpoint: Checkpoint) -> None:
+    def _unlist(self, checkpoint: Checkpoint) -> None:
         by_tail = self._index[checkpoint.keys[-1]]
         del by_tail[checkpoint.tail]
         if not by_tail:
             del self._index[checkpoint.keys[-1]]
+
+    def _drop(self, checkpoint: Checkpoint) -> None:
+        self._unlist(checkpoint)
         if checkpoint.slot is not None:
             self.cache.close(self._on_device.pop(checkpoint))
             return

@@ -93,9 +93,8 @@ def truncates(settings: np.ndarray) -> bool:
 
 def distribution(logits: Tensor, banned: Tensor, settings: Tensor, truncate: bool) -> Tensor:
     """The log-probabilities that tokens are drawn from. A greedy row's are those at temperature 1."""
-    return tempered(_truncated(logits, banned, settings) if truncate else logits, banned, settings[:, 0]).log_softmax(
-        -1
-    )
+    logits = _truncated(logits, banned, settings) if truncate else logits
+    return tempered(logits, banned, settings[:, 0]).log_softmax(-1)
 
 
 def draw(logits: Tensor, banned: Tensor, settings: Tensor, truncate: bool) -> tuple[Tensor, Tensor]:

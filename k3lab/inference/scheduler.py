@@ -21,7 +21,7 @@ class Request(Feed):
     """Generations that share everything up to their next token."""
 
     members: list[Generation] = field(default_factory=list)
-    keep: bool = False  # Whether its state goes to the prefix cache when it leaves.
+    keep: bool = False  # Whether its state goes to the prefix cache when it ends.
     prefix: Prefix | None = None
     stops: list[int] = field(default_factory=list)  # Where it has yet to leave a checkpoint, last first.
     cached: int | None = None  # The least that it has found in the prefix cache.
@@ -32,7 +32,8 @@ class Scheduler:
 
     Args:
         chunked: whether a prompt may be fed in pieces.
-        marks_prompts: whether prompts leave checkpoints on the way, for other prompts that begin alike.
+        shares: whether checkpoints are for every prompt that begins alike. Prompts then leave some on the way.
+            Otherwise one serves only the first sequence to go on from it.
     """
 
     def __init__(
@@ -43,17 +44,18 @@ class Scheduler:
         prefill_tokens: int,
         *,
         chunked: bool,
-        marks_prompts: bool,
+        shares: bool,
     ) -> None:
         self.prefixes, self.max_sequences = prefixes, max_sequences
         self.version = 0  # Of the weights.
         self.running: dict[Generation, int] = {}  # To its slot, oldest first.
         self.waiting: dict[Generation, Request] = {}
         self._prefill_tokens, self._chunked = prefill_tokens, chunked
-        self._config, self._marks_prompts = config, marks_prompts
+        self._config, self._shares = config, shares
+        self._parks = chunked and prefixes.host_bytes > 0  # Whether a preempted sequence's state has somewhere to go.
         self._queue: deque[Request] = deque()
         self._admitted: list[Request] = []  # Between steps, those that are partly fed.
-        self._names: dict[Generation, Prefix] = {}  # Of what was fed, for each running one that is to be kept.
+        self._names: dict[Generation, Prefix] = {}  # Of what was fed, for the running ones that may be kept.
 
     @property
     def cache(self) -> Cache:
@@ -80,7 +82,8 @@ class Scheduler:
                 self._admitted.remove(request)
                 self._vacate(request.slot, request.prefix if request.keep else None)
         else:
-            self._vacate(self.running.pop(generation), self._whole_name(generation))
+            name = self._whole_name(generation)
+            self._vacate(self.running.pop(generation), name if generation.keep else None)
 
     def reset(self, new_weights: bool = False) -> None:
         """Empty the cache, checkpoints and all. Whatever is unfinished waits to be fed again."""
@@ -137,7 +140,7 @@ class Scheduler:
     def _run(self, generation: Generation, request: Request, slot: int) -> None:
         del self.waiting[generation]
         self.running[generation] = slot
-        if request.keep and request.prefix:
+        if request.prefix:
             self._names[generation] = request.prefix
         if not generation.tokens:
             generation.cached_tokens = request.cached or 0
@@ -148,26 +151,30 @@ class Scheduler:
         if not self._queue or len(self._queue[0].members) > seats:
             return False
         request, others = self._queue[0], self.max_sequences - seats
-        if request.prefix is None and (request.keep or self.prefixes):
+        if request.prefix is None and (request.keep or self.prefixes or self._parks):
             request.prefix = Prefix.of(request.sequence, self._config, self.version)
         hit = self.prefixes.find(request.prefix) if request.prefix else None
         # A spare page for each sequence, so that admitting one does not at once preempt another.
         spare = others + len(request.members)
-        if not self._make_room(request, hit, spare) and others:
+        copies = self._shares and self._make_room(request, hit, spare, copies=True)
+        if not (copies or self._make_room(request, hit, spare, copies=False)) and others:
             return False
-        if hit and hit.slot is not None and not self._make_room(request, hit, 0):
-            self.prefixes.evict(hit)  # There is no room for it beside its copy.
-            return self._admit(seats)
-        request.slot, request.fed = (self.prefixes.resume(hit), hit.length) if hit else (self.cache.open(), 0)
+        if hit:
+            request.slot, request.fed = (self.prefixes.resume if copies else self.prefixes.take)(hit), hit.length
+        else:
+            request.slot, request.fed = self.cache.open(), 0
         request.cached = request.fed if request.cached is None else min(request.cached, request.fed)
-        request.stops = self._stops(request.prefix, request.fed) if self._marks_prompts and request.prefix else []
+        request.stops = self._stops(request.prefix, request.fed) if self._shares and request.prefix else []
         self._admitted.append(self._queue.popleft())
         self.cache.reserve(request.slot, len(request.sequence.ids))
         return True
 
-    def _make_room(self, request: Request, hit: Checkpoint | None, spare: int) -> bool:
-        shared = hit.length // PAGE if hit and hit.slot is not None else 0
-        return self.prefixes.make_room(pages_for(len(request.sequence.ids)) - shared + spare, 1, pinned=hit)
+    def _make_room(self, request: Request, hit: Checkpoint | None, spare: int, copies: bool) -> bool:
+        """To go on from a copy of the checkpoint, or in its place."""
+        pages, slots = pages_for(len(request.sequence.ids)) + spare, 1
+        if hit and hit.slot is not None:
+            pages, slots = (pages - hit.length // PAGE, 1) if copies else (pages - pages_for(hit.length), 0)
+        return self.prefixes.make_room(pages, slots, pinned=hit)
 
     def _stops(self, prefix: Prefix, fed: int) -> list[int]:
         """The last hash boundary; boundaries at doubling distances before it; and where it leaves a known sequence."""
@@ -200,7 +207,7 @@ class Scheduler:
             request = self._admitted.pop()
             self._queue.appendleft(request)
             request.features = None
-            return request.slot, request.prefix if request.keep else None
+            return request.slot, request.prefix
         generation, slot = self.running.popitem()
         self._requeue(generation)
         return slot, self._whole_name(generation)

@@ -74,6 +74,18 @@ def test_long_sequences_are_attended_to_apart_from_short_ones(model, monkeypatch
     assert_as_in_one_pass(engine, engine.generate([text(length) for length in (3, 130, 40, 5, 31, 2)], warm(6)))
 
 
+@pytest.mark.parametrize("rope", [False, True])
+def test_a_long_past_is_read_in_spans(monkeypatch, rope):
+    monkeypatch.setattr("k3lab.model.continuation.LONG_PAST", 40)
+    monkeypatch.setattr("k3lab.model.continuation.SPAN_PAGES", 2)
+    engine, expanded = engine_for(toy_model(mla_use_nope=not rope).double(), prefill_tokens=50), []
+    mla = engine.model.backbone.sublayers[2]
+    monkeypatch.setattr(mla, "_expand", lambda x, expand=mla._expand: expanded.append(len(x)) or expand(x))
+    generations = engine.generate([text(length) for length in (3, 180, 40)], warm(3))
+    assert max(expanded) == 64
+    assert_as_in_one_pass(engine, generations)
+
+
 def test_greedy_takes_the_likeliest_token_and_ends_at_a_stop_token(model):
     engine, prompt = engine_for(model), text(5)
     (free,) = engine.generate([prompt], Sampling(8))

@@ -13,10 +13,13 @@ import k3lab
 from k3lab.inference import Sampling, decoder
 from k3lab.inference.graphs import Bucket
 from k3lab.model import K3, Cache
+from k3lab.ops.decode import KDAWeights, kda_look_ahead, kda_replay
 from k3lab.ops.dispatch import use_kernels
 from tests.inference.helpers import assert_as_in_one_pass, engine_for, expected_log_probs, finish, picture, text
 from tests.model.helpers import VARIANTS, toy_model
 from tests.ops.compile_for import CARDS, compile_for
+
+DRAFT = {"num_nextn_predict_layers": 1, "mtp_fusion": True}
 
 
 class Tape(TorchDispatchMode):
@@ -92,6 +95,15 @@ def test_replays_follow_the_batch_as_it_changes_and_the_cache_as_it_moves(captur
     assert 3 < len(captures) < 8  # Of 14 steps.
 
 
+def test_a_round_of_speculation_is_one_graph(captures):
+    engine = engine_for(toy_model(**DRAFT).double(), draft_tokens=2)
+    for _ in range(2):
+        assert_as_in_one_pass(engine, engine.generate([text(29), text(4)], samplings(9, 4, top_k=30)))
+        train(engine.model)
+        engine.refresh()
+    assert len(captures) == 2
+
+
 def test_graphs_outlive_an_update_and_see_it(captures):
     engine = engine_for(toy_model().double())
     for _ in range(2):
@@ -146,6 +158,19 @@ def test_the_kernels_continue_what_the_model_prefilled(name):
     assert_as_in_one_pass(engine, generations, 1e-4)
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter")
+def test_the_kernels_speculate():
+    pytest.importorskip("triton")
+    engine = engine_for(toy_model(**DRAFT, num_hidden_layers=2), draft_tokens=2)
+    generation = engine.submit(text(30), *samplings(5))
+    engine.step()
+    with use_kernels("triton"):
+        finish(engine)
+    assert 0 < generation.accepted < generation.drafted
+    assert_as_in_one_pass(engine, [generation], 1e-4)
+
+
 def decode_small():
     config = replace(k3lab.load_recipe("pretrain/small").model, vision_config=None)
     with torch.device("meta"), torch.inference_mode():
@@ -168,11 +193,29 @@ def test_the_kernels_of_small_fit_and_no_batch_size_compiles_another(target):
     assert not any(kernel.spilled_bytes for kernel in ours), ours
 
 
+def speculate_as_small():
+    kda, channels = torch.empty(9, 8, 128, 128, device="meta"), 3 * 8 * 128
+    weights = KDAWeights(*map(kda.new_empty, ((4, channels), (8,), (1024,), (128,))), -5.0, 1e-5)
+    for rows, tokens in ((8, 4), (1, 2), (3, 16)):
+        projected, windows = (kda.new_empty(shape).bfloat16() for shape in ((rows, tokens, 5136), (9, 3, channels)))
+        slots, counts = torch.zeros(2, rows, dtype=torch.int64, device="meta")
+        kda_look_ahead(projected, weights, windows, kda, slots)
+        kda_replay(projected, weights, windows, kda, slots, counts)
+
+
+@pytest.mark.slow
+def test_the_kernels_of_a_round_fit_and_no_length_compiles_another():
+    pytest.importorskip("triton")
+    kernels = compile_for("sm_90", speculate_as_small)
+    assert len(kernels) == 2 and not any(kernel.spilled_bytes for kernel in kernels), kernels
+
+
 @pytest.mark.gpu
-def test_graphs_on_a_gpu_are_as_exact_as_one_pass_in_bfloat16():
-    config = replace(k3lab.load_recipe("pretrain/quickstart").model, media_placeholder_token_id=63)
+@pytest.mark.parametrize("draft_tokens", [0, 3])
+def test_graphs_on_a_gpu_are_as_exact_as_one_pass_in_bfloat16(draft_tokens):
+    config = replace(k3lab.load_recipe("pretrain/quickstart").model, **DRAFT, media_placeholder_token_id=63)
     model = K3(replace(config, initializer_range=0.06)).cuda()
-    engine = engine_for(model, prefill_tokens=64)
+    engine = engine_for(model, prefill_tokens=64, draft_tokens=draft_tokens, prefix_cache=draft_tokens > 0)
     for settings in ({}, {"top_k": 1000}):
         prompts = [picture(4, 4).then(text(150)), *(text(length) for length in range(1, 60, 5))]
         generations = engine.generate(prompts, samplings(*range(40, 1, -3), **settings))

@@ -113,6 +113,21 @@ def test_a_paused_generation_goes_on_from_its_state(model):
     assert (paused.tokens + rest.tokens, rest.cached_tokens) == (whole.tokens, 12)
 
 
+def test_without_sharing_the_next_turn_takes_the_place_of_its_checkpoint(model):
+    engine = engine_for(model, cache_tokens=64, max_sequences=1)
+    first = engine.submit(text(40), WARM, keep=True)
+    finish(engine)
+    assert cached(engine, *[first.sequence.then(text(5))] * 2) == [42, 0]
+
+
+@pytest.mark.parametrize(("host_cache_bytes", "fed_again"), [(0, 65), (2**20, 1)])
+def test_a_preempted_sequence_waits_in_cpu_memory(model, host_cache_bytes, fed_again):
+    engine, fed = engine_for(model, cache_tokens=128, host_cache_bytes=host_cache_bytes), count_fed_tokens(model)
+    generations = engine.generate([text(30), text(30)], Sampling(38, 1.0))
+    assert (fed, len(engine._scheduler.prefixes)) == ([60, fed_again], 0)
+    assert_as_in_one_pass(engine, generations)
+
+
 def test_a_mixer_with_no_cache_finds_nothing():
     model = toy_model(layer_pattern=(Plugin("tests.inference.helpers.PreviousToken"), "mla")).double()
     prompt = text(70)
@@ -127,16 +142,19 @@ def test_no_hit_changes_a_token_whatever_the_chunks_the_order_and_the_evictions(
     model = toy_model(vision_config=VISION, num_hidden_layers=2, num_nextn_predict_layers=1).double()
     host_bytes, drafts = chance.choice([150_000, 500_000]), [0, 0, 2][seed % 3]
     engine = engine_for(
-        model, prefix_cache=True, host_cache_bytes=host_bytes, cache_tokens=chance.choice([384, 512]),
+        model, prefix_cache=seed != 4, host_cache_bytes=host_bytes, cache_tokens=chance.choice([384, 512]),
         max_sequences=chance.choice([2, 5]), prefill_tokens=chance.choice([45, 64, 200]), draft_tokens=drafts,
     )  # fmt: skip
-    resume = PrefixCache.resume
 
-    def counted(self, checkpoint):
-        events["from the host" if checkpoint.slot is None else "on the device"] += 1
-        return resume(self, checkpoint)
+    def counted(method):
+        def hit(self, checkpoint):
+            events["from the host" if checkpoint.slot is None else "on the device"] += 1
+            return method(self, checkpoint)
 
-    monkeypatch.setattr(PrefixCache, "resume", counted)
+        return hit
+
+    for name in ("resume", "take"):
+        monkeypatch.setattr(PrefixCache, name, counted(getattr(PrefixCache, name)))
     beginnings = [text(135), text(62).then(picture(4, 4)).then(text(70)), text(20)]
     for _ in range(90):
         # A draft changes which token a seed draws, though not the likeliest.
@@ -144,9 +162,9 @@ def test_no_hit_changes_a_token_whatever_the_chunks_the_order_and_the_evictions(
         action, some = chance.random(), chance.choice(generations) if generations else None
         if action < 0.17 or not some:
             prompt = chance.choice(beginnings).then(text(chance.choice([0, 3, 70])))
-            generations += engine.submit_group(prompt, samplings[: chance.choice([1, 1, 3])])
+            generations += engine.submit_group(prompt, samplings[: chance.choice([1, 1, 3])], keep=True)
         elif action < 0.4 and some.finish_reason and len(some.sequence.ids) < 290:
-            generations.append(engine.follow_up(some, text(chance.choice([0, 1, 60])), samplings[0]))
+            generations.append(engine.follow_up(some, text(chance.choice([0, 1, 60])), samplings[0], keep=True))
         elif action > 0.85:
             engine.cancel(chance.choice(generations[-4:]))
         engine.step()

@@ -25,12 +25,16 @@ def exact(value):
     return value.double() if isinstance(value, torch.Tensor) and value.is_floating_point() else value
 
 
-def check_kda(rows, heads, width, taps, lower_bound):
+def kda_layer(rows, heads, width, taps, lower_bound):
     channels, precise = heads * width, partial(randn, dtype=torch.float32)
     weights = KDAWeights(
         precise(taps, 3 * channels), precise(heads), precise(channels) - 4, precise(width), lower_bound, 1e-5
     )
-    pools = randn(rows + 2, taps - 1, 3 * channels), precise(rows + 2, heads, width, width)
+    return weights, (randn(rows + 2, taps - 1, 3 * channels), precise(rows + 2, heads, width, width))
+
+
+def check_kda(rows, heads, width, taps, lower_bound):
+    channels, (weights, pools) = heads * width, kda_layer(rows, heads, width, taps, lower_bound)
     expected_pools, slots = [exact(pool) for pool in pools], torch.randperm(rows + 2, device=DEVICE)[:rows]
     for _ in range(2):
         projected = randn(rows, 5 * channels + 16, scale=2)
@@ -40,6 +44,24 @@ def check_kda(rows, heads, width, taps, lower_bound):
         assert relative_error(out, expected) < TOLERANCE
         assert torch.equal(pools[0].double(), expected_pools[0])
         assert relative_error(pools[1], expected_pools[1]) < 1e-5
+
+
+def check_kda_round(rows, tokens, heads, width, taps, lower_bound):
+    """Against single steps in float64, up to each row's own count."""
+    channels, (weights, pools) = heads * width, kda_layer(rows, heads, width, taps, lower_bound)
+    slots, counts = torch.randperm(rows + 2, device=DEVICE)[:rows], torch.arange(rows, device=DEVICE) % tokens + 1
+    projected, (stepped, kept) = randn(rows, tokens, 5 * channels + 16, scale=2), ([*map(exact, pools)] for _ in "ab")
+    expected = []
+    for token, inputs in enumerate(exact(projected).unbind(1)):
+        expected.append(reference.kda_step(inputs, exact(weights), *stepped, slots))
+        for pool, now in zip(kept, stepped, strict=True):
+            pool[slots[counts > token]] = now[slots[counts > token]]
+    with use_kernels("triton"):
+        out = decode.kda_look_ahead(projected, weights, *pools, slots)
+        decode.kda_replay(projected, weights, *pools, slots, counts)
+    assert relative_error(out, torch.stack(expected, 1)) < TOLERANCE
+    assert torch.equal(pools[0].double(), kept[0])
+    assert relative_error(pools[1], kept[1]) < 1e-5
 
 
 def check_attention(lengths, heads, latent, shared):
@@ -100,6 +122,11 @@ def test_kda_step(shape):
     check_kda(*shape)
 
 
+@pytest.mark.parametrize("shape", [(4, 4, 1, 20, 4, -5.0), (2, 2, 2, 8, 1, None)], ids=str)
+def test_kda_round(shape):
+    check_kda_round(*shape)
+
+
 @pytest.mark.parametrize("shape", [([1, 32, 33, 70], 2, 32, 16), ([300], 17, 10, 4)], ids=str)
 def test_paged_attention(shape):
     check_attention(*shape)
@@ -156,6 +183,7 @@ def test_shapes_that_the_kernels_cannot_hold_are_named():
     "check",
     [
         partial(check_kda, 64, 8, 128, 4, -5.0),
+        partial(check_kda_round, 64, 8, 8, 128, 4, -5.0),
         partial(check_attention, list(range(1, 2048, 32)), 8, 256, 64),
         partial(check_experts, 64, 128, 8, 512, 384, 768, (4.0, 25.0), True),
         partial(check_depth, 64, 1024, 9),

@@ -97,5 +97,5 @@ def _launch(
     kda_round_kernel[(rows * heads,)](
         projected.contiguous(), weights.filters, weights.A_log, weights.dt_bias, weights.gain, windows, states, slots,
         counts, out, tokens, weights.eps, stride, heads, width, taps, weights.lower_bound,
-        block, triton.next_power_of_2(max(1, taps - 1)), num_warps=block // 16, num_stages=1,
+        block, triton.next_power_of_2(max(1, taps - 1)), num_warps=block // 32, num_stages=1,
     )  # fmt: skip
