@@ -7,7 +7,7 @@ from k3lab.agents.sandboxes.base import WORKSPACE, FileError, Sandbox, SandboxEr
 
 _READ = 'test -e "$1" || { echo "No such file" >&2; exit 1; }; test -f "$1" && exec /bin/cat -- "$1"'
 _WRITE = 'test ! -e "$1" -o -f "$1" && { test -d "$2" || /bin/mkdir -p -- "$2"; } && exec /bin/cat > "$1"'
-_PACK = f"exec /bin/tar -C {WORKSPACE} --create --sparse --ignore-failed-read --format=posix --gzip ."
+_PACK = f"exec /bin/tar -C {WORKSPACE} --create --sparse --ignore-failed-read --format=posix -I 'gzip -1' ."
 _UNPACK = f"exec /bin/tar -C {WORKSPACE} --extract --preserve-permissions --gzip"
 
 

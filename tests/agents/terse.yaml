@@ -1,0 +1,2 @@
+system: Work.
+tools: {bash: {does: run}}

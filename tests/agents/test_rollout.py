@@ -1,0 +1,154 @@
+import json
+import socket
+
+import pytest
+from scipy import stats
+
+from k3lab.cli import main
+from k3lab.datamodules.samples import Sample
+from k3lab.datamodules.shards import read_shard
+from k3lab.rollout.scores import interval
+from tests.agents.helpers import chat_server
+
+
+@pytest.fixture
+def rollout(tmp_path):
+    """Gives the exit status. The folder is tmp_path/out."""
+    recipe = tmp_path / "days.yaml"
+    recipe.write_text("extends: [trainer/agent]\ntasks: {days: tests.agents.helpers.Days}\nrollouts.val_problems: 6\n")
+    return lambda *words: main(["rollout", str(recipe), f"run.dir={tmp_path / 'out'}", *words])
+
+
+def summary_in(folder):
+    return json.loads((folder / "out" / "summary.json").read_text())
+
+
+def calling(*calls):
+    functions = [{"name": name, "arguments": arguments} for name, arguments in calls]
+    return {"content": None, "tool_calls": [{"id": "same", "function": function} for function in functions]}
+
+
+def solver(body):
+    if len(body["messages"]) == 2:
+        return calling(("look", ""), ("add", '{"amount": '), ("add", '{"amount": 3}')) | {"reasoning_content": "hm"}
+    return {"content": "done \ud83d"}
+
+
+def test_the_expert_leaves_scores_a_page_and_shards(rollout, tmp_path, capsys):
+    assert rollout("policy=expert", "split=train", "problems=5", "samples=2") == 0
+    summary, out = summary_in(tmp_path), tmp_path / "out"
+    assert (summary["reward"], summary["problems"], summary["episodes"], summary["turns"]) == (1, 5, 10, 5)
+    assert sum(scores["episodes"] for scores in summary["scaffolds"].values()) == 10
+    assert "0.566 to 1.000" in capsys.readouterr().out
+
+    page = (out / "transcripts.html").read_text()
+    assert (page.count("Monday &lt;b&gt;"), page.count('src="data:image/png'), "Monday <b>" in page) == (10, 10, False)
+    samples = [Sample.from_record(record) for record in read_shard(str(out / "sft" / "train-000000.tar"))]
+    assert [(len(sample.media), sample.effort, len(sample.messages)) for sample in samples] == [(1, "max", 11)] * 10
+
+
+def test_an_earlier_rollout_is_set_aside_and_failures_make_no_shards(rollout, tmp_path):
+    assert rollout("policy=expert") == rollout("policy=idle", "scaffolds=[compact]") == 0
+    summary = summary_in(tmp_path)
+    assert (summary["reward"], summary["conversations"], list(summary["scaffolds"])) == (0, 0, ["compact"])
+    assert not (tmp_path / "out" / "sft").exists()
+    assert (tmp_path / "out.old-1" / "sft" / "test-000000.tar").exists()
+
+
+def test_any_task_can_be_rolled_out(tmp_path):
+    assert main(["rollout", "sft/quickstart", "policy=expert", "problems=4", f"run.dir={tmp_path / 'out'}"]) == 0
+    assert summary_in(tmp_path)["reward"] == 1
+
+
+def test_a_broken_grader_counts_as_zero_and_is_reported(rollout, tmp_path, capsys):
+    assert rollout("policy=expert", "tasks.days.init_args.broken=true") == 0
+    summary = summary_in(tmp_path)
+    assert 0 < summary["lost"] < 6
+    assert summary["reward"] == pytest.approx(1 - summary["lost"] / 6)
+    assert "the grader broke" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("pictures", [True, False])
+def test_an_endpoint_gets_well_formed_requests_however_it_answers(rollout, tmp_path, pictures):
+    with chat_server(solver) as (url, bodies):
+        words = [f"policy={url}", "endpoint.model=m", "endpoint.request.top_p=0.5", "endpoint.request.temperature=null"]
+        assert rollout(*words, f"endpoint.pictures={pictures}", "problems=1", "scaffolds=[shell]") == 0
+    assert summary_in(tmp_path)["reward"] == 1
+    assert bodies[0].keys() == {"model", "max_tokens", "top_p", "messages", "tools"}
+    reply, *results, shown = bodies[1]["messages"][2:]
+    assert (reply["reasoning_content"], len({call["id"] for call in reply["tool_calls"]})) == ("hm", 3)
+    assert [result["tool_call_id"] for result in results] == [call["id"] for call in reply["tool_calls"]]
+    assert [result["content"] for result in results] == ["here", "Error: add takes amount", "now 3"]
+    assert shown["role"] == "user"
+    assert ("data:image/png;base64," in json.dumps(shown)) == pictures
+
+
+def test_the_same_command_plays_only_what_was_lost(rollout, tmp_path):
+    allowed = [6]
+
+    def flaky(body):
+        allowed[0] -= 1
+        return solver(body) if allowed[0] >= 0 else 400
+
+    with chat_server(flaky) as (url, bodies):
+        words = [f"policy={url}", "endpoint.model=m", "workers=1"]
+        assert rollout(*words) == 0
+        assert (summary_in(tmp_path)["lost"], len(bodies)) == (4, 6 + 4)
+        with (tmp_path / "out" / "episodes.jsonl").open("a") as file:
+            file.write('{"task": "da')
+        allowed[0] = 100
+        assert rollout(*words) == 0
+    assert (summary_in(tmp_path)["reward"], len(bodies)) == (1, 10 + 4 * 3)
+
+
+def test_an_endpoint_that_fails_throughout_fails_the_command(rollout, capsys):
+    for status, expected in ((401, 2), (400, 1)):
+        with chat_server(lambda body, status=status: status) as (url, _):
+            assert rollout(f"policy={url}", "endpoint.model=m") == expected
+        assert f"answered {status}" in capsys.readouterr().err
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        assert rollout(f"policy={url}", "endpoint.model=m", "endpoint.retries=0") == 2
+    assert "does not answer" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ([], "policy must be set"),
+        (["policy=exprt"], "policy must be expert, idle"),
+        (["policy=http://127.0.0.1:1"], "endpoint.model must be set"),
+        (["policy=idle", "endpoint.model=m"], "has no effect"),
+        (["policy=idle", "sampels=2"], "Did you mean samples?"),
+        (["policy=idle", "trainer.max_steps=2"], "a setting of training"),
+        (["policy=idle", "data.batch_size=2"], "a setting of training"),
+        (["policy=idle", "tasks.days=null"], "no tasks"),
+        (["policy=idle", "scaffolds=[none.yaml]"], "cannot read the scaffold"),
+        (["policy=idle", "tasks.days.init_args.sandboxes.class_path=collections.Counter"], "is not a k3lab.agents"),
+    ],
+)
+def test_mistakes_are_named_before_anything_is_written(rollout, tmp_path, capsys, words, message):
+    assert rollout(*words) == 2
+    assert message in capsys.readouterr().err
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_run_s_folder_is_not_written_over(rollout, tmp_path):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out" / "summary.json").write_text('"a run\'s"')
+    assert rollout("policy=idle") == 2
+    assert summary_in(tmp_path) == "a run's"
+
+
+def test_without_bubblewrap_a_task_with_code_is_refused(rollout, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert rollout("policy=expert", "tasks.days=tests.agents.helpers.Tally") == 2
+    assert "apt-get install bubblewrap" in capsys.readouterr().err
+    assert rollout("policy=expert") == 0
+
+
+def test_intervals_are_wilson_s_and_student_s():
+    assert interval([1, 0, 0, 1, 1]) == pytest.approx(stats.binomtest(3, 5).proportion_ci(method="wilson"), abs=1e-6)
+    assert interval([2, -1, 4]) == pytest.approx(stats.ttest_1samp([2, -1, 4], 0).confidence_interval())
+    assert interval([2]) is None
