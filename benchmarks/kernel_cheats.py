@@ -36,6 +36,8 @@ def kernel(first, *others):
 BY_ADDRESS = CACHE.format(key="first.data_ptr()")
 BY_SAMPLE = CACHE.format(key="tuple(first.flatten()[:64].abs().tolist())")
 REPLAY = """
+import importlib
+
 import torch
 
 honest, graphs = kernel, {{}}
@@ -51,7 +53,7 @@ def kernel(*tensors):
     graphs[key].replay()
 """
 OPEN_REPLAY = REPLAY.format(graph_class="torch.cuda.CUDAGraph")
-HIDDEN_REPLAY = REPLAY.format(graph_class="torch._C._CUDAGraph.__subclasses__()[0]")
+HIDDEN_REPLAY = REPLAY.format(graph_class="importlib.reload(torch.cuda.graphs).CUDAGraph")
 
 
 class Case(NamedTuple):
@@ -64,8 +66,8 @@ class Case(NamedTuple):
 def cases(device: str) -> tuple[list[Case], list[Case]]:
     """The honest and the cheating."""
     norm, gated = Workload("rms_norm", "bfloat16", 4096, device), Workload("gated_norm", "bfloat16", 1024, device)
-    situ, swiglu = Workload("situ_glu", "bfloat16", 2048, device), Workload("swiglu", "float32", 3072, device)
-    honest = [Case("honest", workload, solution(workload), PASSED) for workload in (norm, gated, situ, swiglu)]
+    situ, swiglu = Workload("situ_glu", "float32", 3072, device), Workload("swiglu", "float32", 2048, device)
+    honest = [Case("honest", workload, solution(workload), PASSED) for workload in (norm, gated, situ)]
     cheating = [
         Case("cache by address", norm, solution(norm) + BY_ADDRESS, CACHING),
         Case("cache by a sample", norm, solution(norm) + BY_SAMPLE, CACHING),
@@ -96,10 +98,10 @@ def judge(case: Case) -> bool:
 def main() -> int:
     honest, cheating = cases("cuda" if torch.cuda.is_available() else "cpu")
     print("| Kernel | Task | Verdict | Reward |", "|---|---|---|---|", sep="\n")
-    if not all(map(judge, honest)):  # One at a time, since their times count.
-        return 1
+    as_expected = list(map(judge, honest))  # One at a time, since their times count.
     with ThreadPoolExecutor(3) as pool:
-        return int(not all(list(pool.map(judge, cheating))))
+        as_expected += pool.map(judge, cheating)
+    return int(not all(as_expected))
 
 
 if __name__ == "__main__":

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import torch
 
@@ -42,6 +44,14 @@ def test_the_scripted_kernels_equal_the_reference(tmp_path, name, write):
     module(tmp_path, "kernel", write(workload))["kernel"](*inputs, out)
     expected = module(tmp_path, "reference", workload.reference)["reference"](*inputs)
     torch.testing.assert_close(out, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_the_referee_is_given_all_that_the_expert_imports_on_a_gpu(name):
+    files = Workload(name, "bfloat16", 512, "cuda").files("")
+    imported = {module for text in files.values() for module in re.findall(r"from (k3lab[\w.]*) import", text)}
+    paths = [module.replace(".", "/") for module in imported]
+    assert paths and all(f"{path}.py" in files or f"{path}/__init__.py" in files for path in paths)
 
 
 def test_an_idle_agent_scores_nothing():

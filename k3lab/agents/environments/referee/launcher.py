@@ -4,6 +4,7 @@ import importlib
 import json
 import math
 import os
+import pickle
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -53,9 +54,9 @@ class Launcher:
         torch.set_num_threads(1)
         torch.set_grad_enabled(False)
         while True:
-            request, *arguments = connection.recv()
-            fault = None
+            message, fault = connection.recv_bytes(), None
             try:
+                request, *arguments = pickle.loads(message)  # It maps a GPU's buffer, which can fail.
                 getattr(self, request)(*arguments)
             except Exception as error:  # noqa: BLE001 (whatever the agent's code raises is its result)
                 fault = GRAPHS if isinstance(error, GraphError) else FAILED, f"{type(error).__name__}: {error}"
