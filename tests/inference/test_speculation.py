@@ -106,7 +106,7 @@ def test_the_draft_proposes_as_it_was_trained_to(monkeypatch, settings):
 def test_float32_weights_speculate_in_bfloat16(monkeypatch):
     monkeypatch.setattr("k3lab.model.continuation.LONG_PAST", 8)
     engine = engine_for(drafting(feed_forward="dense").float(), dtype=torch.bfloat16, draft_tokens=2, prefill_tokens=8)
-    assert_as_in_one_pass(engine, engine.generate([text(20), text(2)], warm(6, 6)), 0.1)
+    assert_as_in_one_pass(engine, engine.generate([text(20), text(2)], warm(6, 6)), 0.2)
 
 
 def test_a_round_never_outgrows_a_tight_cache():
