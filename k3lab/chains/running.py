@@ -4,7 +4,7 @@ import json
 import os
 import signal
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
@@ -36,7 +36,7 @@ def run_chain(chain: Chain, *, restart: bool = False) -> None:
     folder.check_usable(list(recipes))
     for recipe in recipes.values():
         check_plugins(recipe)
-        build_problems(recipe)
+        build_problems(replace(recipe, rollouts=replace(recipe.rollouts, problems=1, val_problems=1)))
     with ExitStack() as held:
         held.enter_context(RunFolder(folder.path).locked())
         if restart and folder.manifest.exists():

@@ -43,10 +43,10 @@ class Guard:
         self.lost: Counter[str] = Counter()
 
     def reset(self, environment: Environment) -> "Pending[Context]":
-        return Pending(self, environment.timeout or self.timeout, lambda: _checked_context(environment.reset()))
+        return Pending(self, environment, lambda: _checked_context(environment.reset()))
 
     def step(self, environment: Environment, reply: Message) -> "Pending[Step]":
-        return Pending(self, environment.timeout or self.timeout, lambda: _checked_step(environment.step(reply)))
+        return Pending(self, environment, lambda: _checked_step(environment.step(reply)))
 
     def close(self) -> None:
         """Report the totals."""
@@ -64,11 +64,15 @@ class Guard:
 class Pending(Generic[Outcome]):
     """A call that has started."""
 
-    def __init__(self, guard: Guard, seconds: float, call: Callable[[], Outcome | Lost]) -> None:
+    def __init__(self, guard: Guard, environment: Environment, call: Callable[[], Outcome | Lost]) -> None:
+        seconds = environment.timeout or guard.timeout
         self._guard, self._seconds, self._deadline = guard, seconds, time.monotonic() + seconds
         self._future: Future[Outcome | Lost] = Future()
         self._outcome: Outcome | Lost | None = None
-        threading.Thread(target=self._run, args=(call,), daemon=True).start()
+        if environment.is_instant:
+            self._run(call)
+        else:
+            threading.Thread(target=self._run, args=(call,), daemon=True).start()
 
     def done(self) -> bool:
         """Whether `result` would return at once."""
@@ -82,7 +86,7 @@ class Pending(Generic[Outcome]):
     def result(self) -> Outcome | Lost:
         if self._outcome is None:
             left = max(0, self._deadline - time.monotonic())
-            if wait([self._future], left if left < math.inf else None).done:
+            if self._future.done() or wait([self._future], left if left < math.inf else None).done:
                 self._outcome = self._future.result()
             else:
                 self._outcome = Lost("timeout", f"its environment took more than {self._seconds:g} s")
@@ -97,7 +101,9 @@ class Pending(Generic[Outcome]):
             self._future.set_result(Lost("timeout", str(error) or "its environment timed out"))
         except FunctionError as error:
             self._future.set_result(Lost("raised", str(error)))
-        except BaseException:  # noqa: BLE001 (whatever a user's code raises, `sys.exit` included, is reported)
+        except BaseException as error:  # Whatever a user's code raises, `sys.exit` included, is reported.
+            if isinstance(error, KeyboardInterrupt) and threading.current_thread() is threading.main_thread():
+                raise
             self._future.set_result(Lost("raised", f"its environment raised\n{traceback.format_exc().rstrip()}"))
 
 

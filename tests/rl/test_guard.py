@@ -1,3 +1,4 @@
+import signal
 import sys
 import threading
 
@@ -60,3 +61,15 @@ def test_reset_is_guarded_too():
     context = Context([Message("user", ["hi"])])
     assert Guard().reset(Scripted(lambda: context)).result() is context
     assert "must return a Context" in Guard().reset(Scripted(lambda: context.messages)).result().detail
+
+
+def test_an_instant_environment_gets_no_thread_and_lets_an_interrupt_through():
+    def instantly(call):
+        environment = Scripted(call)
+        environment.is_instant = True
+        return Guard().step(environment, REPLY).result()
+
+    assert instantly(lambda: Step(reward=threading.current_thread() is threading.main_thread())).reward == 1
+    assert instantly(sys.exit).kind == "raised"
+    with pytest.raises(KeyboardInterrupt):
+        instantly(lambda: signal.raise_signal(signal.SIGINT))

@@ -30,10 +30,12 @@ class Arithmetic(GeneratedTask):
             raise UserError(f"limit must be from 10 to 100, got {limit}")
         check_range("steps", steps, 2, limit)
         self.steps, self.limit, self.strides = steps, limit, by_style(strides)
-        self.words = [*dict.fromkeys(operation for value in range(limit) for operation, _ in self._moves(value))]
+        terms = {str(term): term for term in range(1, limit // 2 + 1)}
+        self._moves = [list(moves(value, limit, terms, range(2, limit // 10 + 2))) for value in range(limit)]
+        self.words = [*dict.fromkeys(operation for own in self._moves for operation, _ in own)]
 
     def draw(self, random: Random) -> tuple[dict[str, Any], int]:
-        operations, values = walk(random, random.randint(*self.steps), self.limit, self._moves)
+        operations, values = walk(random, random.randint(*self.steps), self.limit, self._moves.__getitem__)
         return {"operations": operations, "values": values}, len(operations)
 
     def environment(self, problem: Problem, seed: int = 0) -> Environment:
@@ -43,10 +45,6 @@ class Arithmetic(GeneratedTask):
     def solve(self, problem: Problem, style: Style) -> Sequence[Message]:
         operations, values = problem.data["operations"], problem.data["values"]
         return [Message("assistant", [str(values[-1])], trace(operations, values, self.strides[style]))]
-
-    def _moves(self, value: int) -> Iterator[Move]:
-        terms = {str(term): term for term in range(1, self.limit // 2 + 1)}
-        return moves(value, self.limit, terms, factors=range(2, self.limit // 10 + 2))
 
 
 def moves(value: int, limit: int, terms: Mapping[str, int], factors: Iterable[int]) -> Iterator[Move]:

@@ -62,6 +62,7 @@ class Step:
 class Environment(ABC):
     """One episode. Anything slow, such as starting a sandbox, belongs in `reset` and not in the constructor."""
 
+    is_instant = False  # It cannot hang, so it gets no thread, which would cost more than its work, and no time limit.
     timeout: float | None = None  # Seconds for one call, in place of the run's limit.
     is_slow = False  # The engine goes on decoding while it steps. Which episodes finish first then depends on timing.
 

@@ -10,8 +10,8 @@ from typing import Any
 
 from k3lab.datamodules.samples import Message
 from k3lab.errors import UserError
-from k3lab.rl.tasks.base import Environment, Problem, Question
-from k3lab.rl.tasks.generated import STYLES, GeneratedTask, Style, by_style, check_range, trace
+from k3lab.rl.tasks.base import Environment, Problem
+from k3lab.rl.tasks.generated import STYLES, GeneratedTask, InstantQuestion, Style, by_style, check_range, trace
 
 WORD = "abcd"  # what a trace runs the program on
 TEST_WORDS = ("stop", "noon", "lamp", "eels")
@@ -81,7 +81,7 @@ class Coding(GeneratedTask):
     def environment(self, problem: Problem, seed: int = 0) -> Environment:
         original = problem.data["program"]
         listing = "".join(note + instruction for note, instruction in zip(problem.data["notes"], original, strict=True))
-        return Question([Message("user", [listing])], partial(_passes_tests, original))
+        return InstantQuestion([Message("user", [listing])], partial(_passes_tests, original))
 
     def solve(self, problem: Problem, style: Style) -> Sequence[Message]:
         start = self._start(problem.data["program"], style)

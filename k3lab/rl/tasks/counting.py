@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Mapping, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from random import Random
 from typing import Any
 
@@ -48,7 +48,7 @@ class Counting(GeneratedTask):
 
     def environment(self, problem: Problem, seed: int = 0) -> Environment:
         operations, values = problem.data["operations"], problem.data["values"]
-        picture = _picture(problem.data["counts"], Random(digest(problem.data)))
+        picture = _picture(tuple(problem.data["counts"][cell] for cell in CELLS), digest(problem.data))
         return exact_answer([picture, f"{values[0]}{''.join(operations)}"], values[-1])
 
     def solve(self, problem: Problem, style: Style) -> Sequence[Message]:
@@ -58,17 +58,18 @@ class Counting(GeneratedTask):
         return [Message("assistant", [str(values[-1])], trace(steps, values, self.strides[style]))]
 
 
-def _picture(counts: Mapping[str, int], random: Random) -> Media:
+@lru_cache(maxsize=4096)  # Every member of a group asks for it, in every pass over the problems.
+def _picture(counts: tuple[int, ...], seed: str) -> Media:
     """Half of the spots without a red dot get a blue one, which does not count."""
     image = Image.new("RGB", (2 * SPOT * COLUMNS, 2 * SPOT * len(CELLS) // COLUMNS), "white")
-    draw = ImageDraw.Draw(image)
-    for index, cell in enumerate(CELLS):
+    draw, random = ImageDraw.Draw(image), Random(seed)
+    for index, count in enumerate(counts):
         row, column = divmod(index, COLUMNS)
         for rank, spot in enumerate(random.sample(range(4), 4)):
-            if rank < counts[cell] or random.random() < 0.5:
+            if rank < count or random.random() < 0.5:
                 radius, places = random.choice(RADII), (2 * column + spot % 2, 2 * row + spot // 2)
                 x, y = (SPOT * place + random.randint(radius, SPOT - 1 - radius) for place in places)
-                draw.circle((x, y), radius, "red" if rank < counts[cell] else "blue")
+                draw.circle((x, y), radius, "red" if rank < count else "blue")
     file = io.BytesIO()
     image.save(file, "PNG", compress_level=1)
     return Media(file.getvalue(), "png")

@@ -75,8 +75,12 @@ class GeneratedTask(DrawnTask):
         return Sample(messages=messages, tools=context.tools, metadata=metadata)
 
 
+class InstantQuestion(Question):
+    is_instant = True
+
+
 def exact_answer(question: Sequence[Part], answer: int) -> Question:
-    return Question([Message("user", question)], lambda response: float(response.strip() == str(answer)))
+    return InstantQuestion([Message("user", question)], lambda response: float(response.strip() == str(answer)))
 
 
 def trace(steps: Sequence[str], states: Sequence[object], stride: int) -> str:

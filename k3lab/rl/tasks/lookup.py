@@ -84,6 +84,8 @@ class Lookup(GeneratedTask):
 class Shop(Environment):
     """Answers calls until a reply makes none. That reply is the total."""
 
+    is_instant = True
+
     def __init__(self, prices: dict[str, int]) -> None:
         self.prices = prices
 
