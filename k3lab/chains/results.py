@@ -13,6 +13,7 @@ from scipy import stats
 from k3lab.chains.folder import ChainFolder
 from k3lab.config.files import read_yaml
 from k3lab.config.parse import parse
+from k3lab.datamodules.samples import EFFORTS
 from k3lab.errors import UserError
 from k3lab.rl import evaluation
 from k3lab.rl.budgets import Budgets
@@ -87,7 +88,9 @@ def _rivals(
     correct = attrgetter("correct")
     taught_by = [teacher.model.name for teacher in stage.rl.teachers.values() if teacher.teaches(task, effort)]
     if other := results.get(taught_by[0] if taught_by else stage.start or ""):
-        answers = other.answers.get((task, effort), [])
+        # A cold start's traces have no tie to the effort named, so any effort's answers can stand for another's.
+        efforts = [effort, *EFFORTS * (other.rl is None)]
+        answers = next((other.answers[task, name] for name in efforts if (task, name) in other.answers), [])
         yield other.name, answers, correct
         if stage.kind == "expert":
             yield f"{other.name}, overruns counted wrong", answers, stage.correct_in_budget

@@ -10,18 +10,26 @@ rollouts:
   val_problems: 2000
   max_sequences: 2048
 
+budgets:
+  quantile: 1.0  # The long style's length, if any correct sample has it.
+
+run:
+  threads: 1
+
 stages_per_device: 12  # Models this small keep a core busy, and not a GPU.
 
 stages:
   cold_start:
     extends: sft/effort-gpu
+    rollouts.efforts: [max]  # It answers alike at every effort.
+    budgets.in_advance: false  # The experts estimate them from it, side by side.
 
   general_max: &general
     extends: rl/expert
     run.init_from: ${stage:cold_start}
     data.batch_size: 32
-    optim.lr: 4.0e-4
-    trainer.max_steps: 60
+    optim.lr: 5.0e-4
+    trainer.max_steps: 24
     rollouts.tasks: [arithmetic, counting]
     rollouts.efforts: [max]
     rl.tau: 2.0
@@ -43,9 +51,10 @@ stages:
     extends: distill/student
     run.init_from: ${stage:cold_start}
     data.batch_size: 256
-    optim.lr: 6.0e-4
-    optim.lr_by_name: {embed_tokens.weight: 3.0e-3}
-    trainer.max_steps: 200
+    rl.finish_share: 0.6  # A step does not wait for Lookup's long episodes.
+    optim.lr: 8.0e-4
+    optim.lr_by_name: {embed_tokens.weight: 4.0e-3}
+    trainer.max_steps: 100
     rl.teachers:
       general_low: {model: "${stage:general_low}", effort: low, tasks: [arithmetic, counting]}
       general_high: {model: "${stage:general_high}", effort: high, tasks: [arithmetic, counting]}

@@ -14,9 +14,10 @@ model:
 
 run:
   cuda_graphs: true
+  threads: 1
 
 data:
-  train: traces:32000
+  train: traces:28000
   val: ${data.train}
   seq_len: 320
   batch_size: 24
@@ -37,5 +38,5 @@ optim:
   final_lr_fraction: 0.02
 
 trainer:
-  max_steps: 3000
+  max_steps: 1200
   log_every_n_steps: 20

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.slow
 STAGES = """
 optim.lr: 4.0e-3
 stages:
-  cold_start: {extends: sft.yaml, optim.lr: 2.0e-2}
+  cold_start: {extends: sft.yaml, optim.lr: 2.0e-2, rollouts.efforts: [max]}
   low_expert: &expert
     extends: rl/expert
     run.init_from: ${stage:cold_start}
@@ -59,7 +59,7 @@ def test_a_chain_learns_and_goes_on_from_where_it_failed(tmp_path, monkeypatch, 
     (folder / "effort.png").unlink()
     assert main(["report", str(folder)]) == 0
     assert (folder / "effort.png").exists()
-    assert "| cold_start, overruns counted wrong | +" in (folder / "report.md").read_text()
+    assert "| low_expert | low | cold_start, overruns counted wrong | +" in (folder / "report.md").read_text()
     assert "| max_expert | max | low_expert |" in (folder / "report.md").read_text()
 
     assert fit(recipe, folder, *words, "stages.low_expert.rl.tau=0.4") == 2

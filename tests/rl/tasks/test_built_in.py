@@ -8,13 +8,17 @@ import pytest
 from scipy import ndimage
 from scipy.stats import chi2_contingency
 
+from k3lab.chains.stages import read_chain
+from k3lab.config.recipe import read_recipe
 from k3lab.datamodules import DataConfig, PackedDataModule, Tokenizer, parse_reply
 from k3lab.datamodules.encoding import Encoder
+from k3lab.datamodules.samples import EFFORTS
 from k3lab.errors import UserError
 from k3lab.rl.tasks import Arithmetic, Coding, Counting, Lookup, Message, ToolCall, coding, write_cold_start
 from k3lab.rl.tasks.base import text_of
 from k3lab.rl.tasks.cold_start import at_effort, conversations, task_tokenizer
 from k3lab.rl.tasks.generated import STYLES
+from k3lab.runs.post_training import build_tasks
 from k3lab.vision import ImageProcessor, open_image
 
 TASKS = [Arithmetic(), Counting(), Lookup(), Coding()]
@@ -80,8 +84,8 @@ def test_the_long_style_is_right_and_an_idle_policy_is_not(task):
         assert reward(task, problem, "") == reward(task, problem, " ".join(map(str, range(20)))) == 0
 
 
-@every_task
-def test_the_documented_taus_separate_the_styles_at_every_difficulty(task, encoder):
+@pytest.mark.parametrize("recipe", ["rl/effort-quickstart", "rl/effort-gpu"])
+def test_each_expert_s_tau_admits_its_own_style_and_not_the_next_at_every_difficulty(recipe, encoder):
     def length(sample):
         document = encoder.encode(at_effort(sample, "low"))
         targets = document.ids[document.table[1] == 1].tolist()
@@ -89,9 +93,15 @@ def test_the_documented_taus_separate_the_styles_at_every_difficulty(task, encod
             len(targets) if task.counts == "output" else parse_reply(encoder.tokenizer, targets, "low").thinking_tokens
         )
 
-    for problem in {problem.difficulty: problem for problem in task.problems("train", 60)}.values():
-        short, medium, long = (length(task.demonstrate(problem, style)) for style in STYLES)
-        assert short <= (0.33 if task.name == "lookup" else 0.53) * long < medium <= 0.85 * long, problem
+    experts = [stage for stage in read_chain(read_recipe(recipe)).recipes().values() if stage.rl and stage.rl.tau]
+    assert {expert.rollouts.efforts for expert in experts} == {(effort,) for effort in EFFORTS}
+    for expert in experts:
+        tasks = build_tasks(expert)
+        for task in map(tasks.get, expert.rollouts.tasks or tasks):
+            for problem in {problem.difficulty: problem for problem in task.problems("train", 60)}.values():
+                lengths = [length(task.demonstrate(problem, style)) for style in STYLES]
+                admitted = sum(tokens <= expert.rl.limit(lengths[-1]) for tokens in lengths)
+                assert admitted == 1 + EFFORTS.index(*expert.rollouts.efforts), problem
 
 
 def test_arithmetic_is_what_its_question_says():
