@@ -35,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--top-p", type=float, default=1.0, metavar="P", help="draw among the likeliest that hold P")
     parser.add_argument("--seed", type=int, default=0, help="for a temperature above 0")
     parser.add_argument("--stop", action="append", default=[], metavar="TEXT", help="end before it; may be repeated")
+    parser.add_argument("--draft-tokens", type=int, default=0, metavar="N", help="speculate with the MTP layer")
     parser.add_argument("--json", action="store_true", help="print one object, with tokens and log-probabilities")
     parser.add_argument("--trust-code", action="store_true", help="import the layer classes that the model names")
 
@@ -51,7 +52,7 @@ def run(args: argparse.Namespace) -> None:
 
     sampling = Sampling(args.max_new_tokens, args.temperature, args.seed, args.top_k, args.top_p, args.stop)
     media = [as_media(file) for file in args.image]
-    engine = load_engine(args.model, trust_code=args.trust_code)
+    engine = load_engine(args.model, trust_code=args.trust_code, draft_tokens=args.draft_tokens)
     tokenizer, processor = engine.tokenizer, engine.image_processor
     if chat:
         messages = [
