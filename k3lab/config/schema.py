@@ -12,6 +12,7 @@ from k3lab.datamodules import DataConfig
 from k3lab.errors import UserError, require_positive
 from k3lab.model import ModelConfig
 from k3lab.model.plugins import Plugin
+from k3lab.modules.draft import DraftConfig
 from k3lab.ops.dispatch import Kernels
 from k3lab.optim import OptimConfig
 from k3lab.parallel.config import ParallelConfig
@@ -56,6 +57,7 @@ class Recipe:
     rollouts: RolloutConfig = field(default_factory=RolloutConfig)
     budgets: BudgetConfig = field(default_factory=BudgetConfig)
     rl: RLConfig | None = None
+    draft: DraftConfig | None = None
     trainer: dict[str, Any] = field(default_factory=dict)  # Arguments of Lightning's Trainer.
     callbacks: dict[str, Plugin] = field(default_factory=dict)
     loggers: dict[str, Plugin] = field(default_factory=dict)
@@ -65,7 +67,7 @@ class Recipe:
         return self.trainer["max_steps"]
 
     def to_dict(self) -> dict[str, Any]:
-        unused = () if self.tasks else ("tasks", *_NEED_TASKS)
+        unused = [*(() if self.tasks else ("tasks", *_NEED_TASKS)), *(() if self.draft else ("draft",))]
         return {section: settings for section, settings in to_plain(self).items() if section not in unused}
 
     def to_yaml(self) -> str:
@@ -85,6 +87,8 @@ def traces_count(pattern: str) -> int | None:
 
 def check_post_training(recipe: Recipe) -> None:
     """What only several sections together show to be wrong."""
+    if recipe.draft:
+        _check_draft(recipe)
     sources = [source for split in ("train", "val") for source in recipe.data.sources(split).values()]
     traces = [pattern for source in sources for pattern in source.patterns if traces_count(pattern)]
     if not recipe.tasks:
@@ -115,6 +119,17 @@ def check_post_training(recipe: Recipe) -> None:
                     f"must have one teacher for {task} at {effort} effort, and has {' and '.join(found) or 'none'}"
                 )
                 raise RecipeError("rl.teachers", f"rl.teachers {problem}")
+
+
+def _check_draft(recipe: Recipe) -> None:
+    if recipe.run.init_from is None:
+        raise RecipeError("run.init_from", "run.init_from must be set: a draft is tuned for a trained model")
+    if recipe.rl:
+        raise RecipeError("draft", "draft and rl each choose the loss, so a recipe takes only one of them")
+    if recipe.run.cuda_graphs:
+        raise RecipeError("run.cuda_graphs", "run.cuda_graphs does not apply to tuning a draft")
+    if not recipe.model.mtp_fusion:
+        raise RecipeError("draft", "draft needs model.mtp_fusion=true and model.num_nextn_predict_layers=1")
 
 
 class _Dumper(yaml.SafeDumper):

@@ -12,6 +12,7 @@ from k3lab.runs.metrics import Row, latest
 _PANELS = {
     "Loss": ("train/loss", "val/loss", "train/mtp_loss"),
     "Accuracy": ("*accuracy",),
+    "Acceptance": ("val/acceptance/*",),
     "Reward": ("train/reward", "val/reward"),
     "Thinking tokens": ("train/thinking_tokens", "val/???/thinking_tokens", "val/high/thinking_tokens"),
     "Shares": ("train/overruns", "train/flat_groups", "train/clipped"),

@@ -21,10 +21,11 @@ def check_layout(recipe: Recipe, layout: Layout) -> None:
         warn("run.cuda_graphs is off: a graph can hold neither a layout's collectives nor a memory policy")
     if not layout.splits_the_model:
         return
-    if recipe.tasks:
+    if recipe.tasks or recipe.draft:
+        work = "sampling from a recipe's tasks" if recipe.tasks else "tuning a draft"
         raise UserError(
-            f"a recipe with tasks samples from the model, which needs all of it on each rank, and the layout is "
-            f"{layout}. Leave parallel's shard, expert, context and vision at 1: the ranks then run data-parallel"
+            f"{work} needs the whole model on each rank, and the layout is {layout}. Leave parallel's shard, expert, "
+            "context and vision at 1: the ranks then run data-parallel"
         )
     layout.check_fits(recipe.model, recipe.data.batch_size * recipe.data.seq_len)
     if layout.context > 1 and recipe.model.plugins:

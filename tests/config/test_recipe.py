@@ -17,6 +17,8 @@ HERE = "tests.config.test_recipe"
 START = ["run.init_from=start", "tasks.sums=k3lab.rl.tasks.Arithmetic"]
 LEFT_TO_THE_USER = {
     "sft/conversations": START[:1],
+    "draft/tune": START[:1],
+    "draft/quickstart": START[:1],
     "rl/expert": START,
     "distill/student": [*START, "rollouts.efforts=[low]", "rl.teachers={a: {model: expert, effort: low}}"],
 }
