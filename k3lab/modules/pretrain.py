@@ -30,7 +30,7 @@ from k3lab.parallel.strategy import ShardedStrategy
 
 log = logging.getLogger(__name__)
 
-GROUP_SETTINGS = ("peak_lr", "weight_decay", "momentum", "betas", "eps")
+GROUP_SETTINGS = ("peak_lr", "weight_decay", "momentum", "betas", "eps", "foreach")
 
 
 class TextModule(LightningModule):
@@ -75,6 +75,8 @@ class TextModule(LightningModule):
         if isinstance(trainer.strategy, ShardedStrategy):
             self.placement = trainer.strategy.divide(self.model)
         else:
+            # Lightning would load a checkpoint first, and so round float64 weights to float32.
+            trainer.precision_plugin.convert_module(self.model)
             self.placement = Placement(self.model, Layout(trainer.world_size), trainer.global_rank)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
@@ -181,14 +183,14 @@ class TextModule(LightningModule):
 
     def _finish_gradients(self, step: int) -> StepReport:
         """Turn the gradient of the summed loss into that of its mean, check it, and clip it."""
-        totals, trainer = self._totals, self.trainer
+        totals, trainer, params = self._totals, self.trainer, list(self.parameters())
         if trainer.world_size > 1:
             totals.reduce_across_ranks()
-        gradients = self.placement.gradients(self.parameters())
+        gradients = self.placement.gradients(params)
         # Lightning has divided by the micro-batches, and DDP or FSDP2 by the ranks.
         targets = totals.counts.targets[0].clamp_min(1).to(gradients[0].dtype)
         scale = trainer.accumulate_grad_batches * trainer.world_size / targets
-        norm = self.placement.norms([list(self.parameters())])[0] * scale
+        norm = self.placement.norms([params])[0] * scale
 
         report = totals.report(norm)
         if not math.isfinite((report.loss or 0) + (report.mtp_loss or 0)):

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from k3lab.errors import UserError
 from k3lab.model import K3, Plugin
@@ -22,6 +23,10 @@ def build_optimizer(model: K3, config: OptimConfig) -> torch.optim.Optimizer:
     """The optimizer of `config` over the parameters that need gradients. Each group keeps its `peak_lr`."""
     groups = parameter_groups(model, config)
     if isinstance(config.optimizer, Plugin):
+        for group in groups:
+            # On CUDA, torch's optimizers would put sharded and whole parameters in one list, which DTensor refuses.
+            if any(isinstance(param, DTensor) for param in group["params"]):
+                group["foreach"] = False
         return config.optimizer.build(groups, lr=config.lr)
     return Muon(groups, lr=config.lr, momentum=config.momentum, betas=config.betas, eps=config.eps)
 

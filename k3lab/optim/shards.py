@@ -14,8 +14,10 @@ from k3lab.errors import UserError
 
 def local(tensor: Tensor) -> Tensor:
     """The rows that this rank holds, sharing their memory."""
+    if not isinstance(tensor, DTensor):
+        return tensor
     with torch.no_grad():
-        return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+        return tensor.to_local()
 
 
 def shard_group(tensor: Tensor) -> dist.ProcessGroup | None:

@@ -71,4 +71,5 @@ class Layout:
 
     def __str__(self) -> str:
         sizes = {"data": self.data, "context": self.context, "shard": self.shard, "expert": self.expert}
+        sizes |= {"vision": self.vision} if self.vision > self.context else {}
         return ", ".join(f"{key} {size}" for key, size in sizes.items())

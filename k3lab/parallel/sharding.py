@@ -17,6 +17,7 @@ from k3lab.parallel.config import ParallelConfig
 from k3lab.parallel.context import split_context
 from k3lab.parallel.experts import split_experts
 from k3lab.parallel.mesh import Mesh
+from k3lab.parallel.parts import sharded_parameters
 from k3lab.parallel.placement import Placement
 from k3lab.parallel.vision import spread_images
 
@@ -117,15 +118,6 @@ def _apply_fsdp(model: K3, mesh: Mesh, compute_dtype: torch.dtype | None) -> Non
 
 def _call(model: K3, forward: Callable[[], T]) -> T:
     return forward()
-
-
-def sharded_parameters(model: K3) -> set[nn.Parameter]:
-    """The matrices of the language model."""
-    found: set[Any] = {model.embed_tokens.weight, model.lm_head.weight}
-    for part in filter(None, (model.backbone, model.mtp)):
-        found.update(module.weight for module in part.modules() if isinstance(module, nn.Linear | Router))
-        found.update(param for module in _modules(part, Experts) for param in module.parameters())
-    return found
 
 
 def _average_over_ranks(params: list[nn.Parameter]) -> None:

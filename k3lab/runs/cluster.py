@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 from lightning.pytorch import Trainer
+from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.strategies import ParallelStrategy
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
@@ -30,10 +31,8 @@ class Cluster:
         if self._started_by_rank_zero:
             threading.Thread(target=_exit_with, args=(int(os.environ[_LAUNCHER]),), daemon=True).start()
 
-        self.defaults: dict[str, Any] = {"devices": 1, "num_nodes": 1}
-        if torch.distributed.is_available() and torch.distributed.is_torchelastic_launched():
-            on_node = int(os.environ["LOCAL_WORLD_SIZE"])
-            self.defaults = {"devices": on_node, "num_nodes": int(os.environ["WORLD_SIZE"]) // on_node}
+        launcher, launched, nodes = _launched()
+        self.defaults: dict[str, Any] = {"devices": launched // nodes, "num_nodes": nodes}
         try:
             given = {name: value for name, value in instantiate(arguments, "trainer").items() if value is not None}
             probe = Trainer(**self.defaults | given, logger=False)
@@ -44,11 +43,10 @@ class Cluster:
         self.is_rank_zero = probe.is_global_zero
         self.devices, self.nodes = probe.num_devices, probe.num_nodes
 
-        launched = self.defaults["devices"] * self.defaults["num_nodes"]
         wanted = self.devices * self.nodes
         if launched > 1 and wanted != launched:
             raise UserError(
-                f"torchrun started {launched} processes, but the recipe asks for {wanted}: "
+                f"{launcher} started {launched} processes, but the recipe asks for {wanted}: "
                 f"set trainer.devices={self.defaults['devices']} trainer.num_nodes={self.defaults['num_nodes']}"
             )
 
@@ -94,6 +92,17 @@ class Cluster:
         for process in getattr(self._strategy.launcher, "procs", ()):
             with suppress(subprocess.TimeoutExpired):  # one that lingers exits when this process does
                 process.wait(30)
+
+
+def _launched() -> tuple[str | None, int, int]:
+    """What has started the ranks, how many they are, and on how many nodes."""
+    if torch.distributed.is_available() and torch.distributed.is_torchelastic_launched():
+        ranks = int(os.environ["WORLD_SIZE"])
+        return "torchrun", ranks, ranks // int(os.environ["LOCAL_WORLD_SIZE"])
+    # A batch script has SLURM_NTASKS too, but only srun sets the step's.
+    if SLURMEnvironment.detect() and "SLURM_STEP_NUM_TASKS" in os.environ:
+        return "srun", int(os.environ["SLURM_STEP_NUM_TASKS"]), int(os.environ["SLURM_STEP_NUM_NODES"])
+    return None, 1, 1
 
 
 def _exit_with(parent: int) -> None:

@@ -68,7 +68,7 @@ def make_plan(draft: Draft, device: torch.device, layout: Layout, held: ExitStac
     check_plugins(recipe)
     check_layout(recipe, layout)
     build_problems(recipe)
-    refuse_what_cannot_fit(estimate_costs(recipe), device)
+    refuse_what_cannot_fit(estimate_costs(recipe, layout), device)
     if folder.holds_a_run:
         held.enter_context(folder.locked())
         folder.remove_partial_files()

@@ -19,7 +19,7 @@ from k3lab.datamodules import DataError, PackedDataModule
 from k3lab.errors import RunStopped
 from k3lab.model import K3
 from k3lab.model.accounting import count_parameters
-from k3lab.modules import NonFiniteLossError, TextModule, VisionLanguageModule
+from k3lab.modules import DraftModule, NonFiniteLossError, TextModule, VisionLanguageModule
 from k3lab.modules.reinforcement import RLModule
 from k3lab.ops.dispatch import use_kernels
 from k3lab.parallel.layout import Layout
@@ -44,6 +44,7 @@ from k3lab.runs.resume import KeepRecipe
 from k3lab.runs.saving import AtomicCheckpointIO, Checkpointer, what_survives
 from k3lab.runs.signals import StopSignals
 from k3lab.runs.summary import device_name, say_results, write_summary
+from k3lab.runs.watchdog import Watchdog
 from k3lab.runs.weights import build_model, fill_divided_model
 
 _DTYPES = {"bf": torch.bfloat16, "32": torch.float32, "64": torch.float64}  # By how `trainer.precision` begins.
@@ -60,7 +61,8 @@ def fit(draft: Draft, *, restart: bool = False) -> None:
         plan = cluster.share(plan)
         with cluster.leaving_together():
             if plan:
-                with _explaining_failures(RunFolder(plan.recipe.run.dir)), use_kernels(plan.recipe.run.kernels):
+                folder, kernels = RunFolder(plan.recipe.run.dir), plan.recipe.run.kernels
+                with Watchdog(partial(_after_lost_rank, folder)), _explaining_failures(folder), use_kernels(kernels):
                     _train(plan, cluster)
 
 
@@ -86,9 +88,13 @@ def _train(plan: Plan, cluster: Cluster) -> None:
 
 
 def _prediction(plan: Plan, model: K3) -> _Training:
-    run, kind = plan.recipe.run, VisionLanguageModule if model.vision else TextModule
-    graphs = uses_cuda_graphs(plan.recipe, plan.layout)
-    module = kind(model, plan.recipe.optim, activation_checkpointing=run.activation_checkpointing, cuda_graphs=graphs)
+    recipe, run = plan.recipe, plan.recipe.run
+    module: TextModule
+    if recipe.draft:
+        module = DraftModule(model, recipe.optim, recipe.draft, activation_checkpointing=run.activation_checkpointing)
+    else:
+        kind, graphs = VisionLanguageModule if model.vision else TextModule, uses_cuda_graphs(recipe, plan.layout)
+        module = kind(model, recipe.optim, activation_checkpointing=run.activation_checkpointing, cuda_graphs=graphs)
     data = PackedDataModule(
         plan.data,
         vocab_size=plan.model.vocab_size,
@@ -214,20 +220,24 @@ def _explaining_failures(folder: RunFolder) -> Iterator[None]:
     except torch.OutOfMemoryError as error:
         raise RunStopped(
             f"Stopped: {str(error).partition(' of which')[0]}. {what_survives(folder)} Set "
-            "run.activation_checkpointing=true, or start again with a lower data.batch_size and a higher "
-            "trainer.accumulate_grad_batches."
+            "run.activation_checkpointing=true, parallel.memory or, with several devices, parallel.shard; or start "
+            "again with a lower data.batch_size and a higher trainer.accumulate_grad_batches."
         ) from error
     except RuntimeError as error:
         if not _is_lost_rank(error):
             raise
-        message = f"Stopped: another rank has died or cannot be reached. {what_survives(folder)}"
-        raise RunStopped(f"{message} The same command continues the run.\n{error}") from error
+        raise RunStopped(f"{_after_lost_rank(folder)}\n{error}") from error
     except OSError as error:
         if not _is_full_disk(error):
             raise
         message = f"Stopped: {error.strerror}. {what_survives(folder)} Make room, then run the same command."
         raise RunStopped(message) from error
     threading.excepthook = report  # not after a failure, while that thread may still be on its way out
+
+
+def _after_lost_rank(folder: RunFolder) -> str:
+    problem = "Stopped: another rank has failed or cannot be reached."
+    return f"{problem} {what_survives(folder)} The same command continues the run."
 
 
 def _is_lost_rank(error: RuntimeError) -> bool:
