@@ -84,11 +84,6 @@ class Experts(nn.Module):
         self.down_proj = _normal(config, count, width, inner)
         self.caps, self.quantized = config.activation_caps, config.expert_quantization is not None
 
-    @property
-    def fusable(self) -> bool:
-        """Whether `forward` only applies the three matrices, so that decoding may read them itself."""
-        return not self.quantized
-
     def forward(self, x: Tensor, routing: Routing) -> Tensor:
         matrices = map(self.rounded, (self.gate_proj, self.up_proj, self.down_proj))
         return self.mix(x, routing.experts, routing.weights, *matrices)
