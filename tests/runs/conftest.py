@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from tests.runs.helpers import fit, write_recipe
+from tests.runs.helpers import Job, arguments, fit, write_recipe
 
 
 @pytest.fixture(scope="session")
@@ -27,3 +27,16 @@ def finished(reference, tmp_path):
 @pytest.fixture
 def folder(tmp_path):
     return tmp_path / "run"
+
+
+@pytest.fixture
+def start(recipe, tmp_path):
+    jobs = []
+
+    def start(folder, *words, **ranks):
+        jobs.append(Job(arguments(recipe, folder, *words), tmp_path / f"log-{len(jobs)}.txt", **ranks))
+        return jobs[-1]
+
+    yield start
+    for job in jobs:
+        job.kill()

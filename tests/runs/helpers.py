@@ -15,10 +15,13 @@ from lightning.fabric.plugins.environments.lightning import find_free_network_po
 from lightning.pytorch import Callback
 from PIL import Image
 from torch import nn
+from torch.utils._pytree import tree_map_only
 
 from k3lab.checkpoints import checkpoints_in, read_checkpoint
 from k3lab.cli import main
 from k3lab.datamodules.shards import ShardWriter
+from k3lab.model.stored import StoredTensor, whole
+from k3lab.optim.shards import local
 from k3lab.runs.metrics import read_metrics
 
 ROOT = Path(__file__).parents[2]
@@ -90,23 +93,18 @@ def callback(name, /, **init_args):
 class Job:
     """The command in one new process for each rank, started as a scheduler would and without the wait for imports."""
 
-    def __init__(self, command, log, ranks=1):
+    def __init__(self, command, log, ranks=1, slurm_nodes=None):
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(["k3lab.runs", "torch._dynamo", "matplotlib.figure"])
         self.log = log
         log.write_text("")
         meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(find_free_network_port()), "WORLD_SIZE": str(ranks)}
-        self.processes = [
-            context.Process(
-                target=_be_rank,
-                args=(
-                    [*command, f"trainer.devices={ranks}"],
-                    log,
-                    meeting | {"LOCAL_RANK": str(rank)} if ranks > 1 else {},
-                ),
-            )
-            for rank in range(ranks)
-        ]
+        if slurm_nodes:
+            environments = [meeting | _from_srun(rank, ranks, slurm_nodes) for rank in range(ranks)]
+        else:
+            command = [*command, f"trainer.devices={ranks}"]
+            environments = [meeting | {"LOCAL_RANK": str(rank)} if ranks > 1 else {} for rank in range(ranks)]
+        self.processes = [context.Process(target=_be_rank, args=(command, log, own)) for own in environments]
         for process in self.processes:
             process.start()
 
@@ -133,6 +131,17 @@ class Job:
             process.join()
 
 
+def _from_srun(rank, ranks, nodes):
+    node, place = divmod(rank, ranks // nodes)
+    sizes = {"NTASKS": ranks, "STEP_NUM_TASKS": ranks, "NNODES": nodes, "STEP_NUM_NODES": nodes}
+    variables = sizes | {"NTASKS_PER_NODE": ranks // nodes, "PROCID": rank, "LOCALID": place, "NODEID": node}
+    return {f"SLURM_{name}": str(value) for name, value in variables.items()}
+
+
+def finish(job):
+    assert set(job.wait()) == {0}, job.log.read_text()
+
+
 def _be_rank(command, log, environment):
     os.setsid()
     multiprocessing.set_start_method(None, force=True)  # the platform's own, as in a fresh interpreter
@@ -148,13 +157,17 @@ def steps_saved(folder):
     return [int(file.stem.removeprefix("step-")) for file in reversed(checkpoints_in(folder))]
 
 
+def newest_checkpoint(folder):
+    return tree_map_only(StoredTensor, whole, read_checkpoint(checkpoints_in(folder)[0]))
+
+
 def weights(folder):
-    return read_checkpoint(checkpoints_in(folder)[0])["state_dict"]
+    return newest_checkpoint(folder)["state_dict"]
 
 
 def assert_same_run(folder, other):
     """The same weights and optimizer state to the last bit, and the same history."""
-    ours, theirs = (read_checkpoint(checkpoints_in(run)[0]) for run in (folder, other))
+    ours, theirs = newest_checkpoint(folder), newest_checkpoint(other)
     assert ours["global_step"] == theirs["global_step"]
     torch.testing.assert_close(ours["state_dict"], theirs["state_dict"], rtol=0, atol=0)
     moments = [checkpoint["optimizer_states"][0]["state"] for checkpoint in (ours, theirs)]
@@ -203,21 +216,21 @@ class StopEarly(Callback):
 
 
 class Poison(Callback):
-    def __init__(self, step: int):
-        self.step = step
+    def __init__(self, step: int, rank: int = 0):
+        self.step, self.rank = step, rank
 
     def on_train_batch_start(self, trainer, pl_module, batch, batch_idx):
-        if trainer.global_step + 1 == self.step:
-            pl_module.model.backbone.layers[1].mixer.o_proj.weight.data[0] = torch.nan
+        if trainer.global_step + 1 == self.step and trainer.global_rank == self.rank:
+            local(pl_module.model.backbone.layers[1].mixer.o_proj.weight).data[0] = torch.nan
 
 
 class Overflow(Callback):
-    def __init__(self, step: int):
-        self.step = step
+    def __init__(self, step: int, rank: int = 0):
+        self.step, self.rank = step, rank
 
     def on_train_batch_end(self, trainer, pl_module, *args):
-        if trainer.global_step == self.step:
-            pl_module.model.lm_head.weight.data[0] = torch.inf
+        if trainer.global_step == self.step and trainer.global_rank == self.rank:
+            local(pl_module.model.lm_head.weight).data[0] = torch.inf
 
 
 class FillDisk(Callback):

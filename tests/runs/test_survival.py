@@ -12,26 +12,12 @@ from lightning.fabric.plugins.environments.lightning import find_free_network_po
 
 from k3lab.datamodules.shards import ShardWriter
 from k3lab.runs.metrics import read_metrics
-from tests.runs.helpers import NOISY, ROOT, Job, arguments, assert_same_run, callback, fit, steps_saved
+from tests.runs.helpers import NOISY, ROOT, arguments, assert_same_run, callback, finish, fit, steps_saved
 
 ACCUMULATE = "trainer.accumulate_grad_batches=3"
-
-
-@pytest.fixture
-def start(recipe, tmp_path):
-    jobs = []
-
-    def start(folder, *words, ranks=1):
-        jobs.append(Job(arguments(recipe, folder, *words), tmp_path / f"log-{len(jobs)}.txt", ranks))
-        return jobs[-1]
-
-    yield start
-    for job in jobs:
-        job.kill()
-
-
-def finish(job):
-    assert set(job.wait()) == {0}, job.log.read_text()
+on_each_layout = pytest.mark.parametrize(
+    ("ranks", "shard"), [(1, 1), *(pytest.param(2, shard, marks=pytest.mark.slow) for shard in (1, 2))]
+)
 
 
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGINT"])
@@ -63,9 +49,10 @@ def test_two_ranks_stop_together_and_each_continues_with_its_own_batches(start, 
         assert our_draw != their_draw and our_tokens != their_tokens
 
 
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
-def test_a_run_killed_at_random_moments_ends_with_the_same_weights(start, folder, tmp_path, ranks):
+@on_each_layout
+def test_a_run_killed_at_random_moments_ends_with_the_same_weights(start, folder, tmp_path, ranks, shard):
     words = [NOISY, "trainer.max_steps=24", "trainer.accumulate_grad_batches=2", "run.checkpoint_every=1"]
+    words.append(f"parallel.shard={shard}")
     whole = tmp_path / "whole"
     finish(start(whole, *words, ranks=ranks))
 
@@ -90,9 +77,9 @@ def test_a_run_killed_at_random_moments_ends_with_the_same_weights(start, folder
     assert not list(folder.rglob("*.partial"))
 
 
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
-def test_a_full_disk_keeps_the_last_good_checkpoint(start, folder, ranks):
-    words = ["run.checkpoint_every=2", "run.keep_checkpoints=1"]
+@on_each_layout
+def test_a_full_disk_keeps_the_last_good_checkpoint(start, folder, ranks, shard):
+    words = ["run.checkpoint_every=2", "run.keep_checkpoints=1", f"parallel.shard={shard}"]
     job = start(folder, *words, callback("FillDisk", first=3, last=6), ranks=ranks)
     assert job.wait() == [1] * ranks
 
@@ -118,14 +105,26 @@ def test_a_disk_too_full_for_the_logs_stops_the_run_without_a_traceback(start, f
     assert job.log.read_text().rstrip().endswith("step-000000003.ckpt. Make room, then run the same command.")
 
 
-def test_bad_data_on_one_rank_stops_both_with_one_message(start, folder, tmp_path):
+@pytest.mark.parametrize("split", ["train", "val"])
+def test_bad_data_on_one_rank_stops_both_with_one_message(start, folder, tmp_path, split):
     with ShardWriter(tmp_path, "uneven") as writer:
         for index in range(2000):  # The ranks take turns, so rank 1 gets all the empty ones.
             writer.write(f"{index}", {"txt": b"" if index > 600 and index % 2 else b"red fish near the tree"})
-    job = start(folder, f"data.train={writer.paths[0]}", "trainer.max_steps=500", "data.val=null", ranks=2)
+    words = ["trainer.max_steps=500", "data.val=null"] if split == "train" else []
+    job = start(folder, f"data.{split}={writer.paths[0]}", *words, ranks=2)
     assert job.wait() == [2, 2]
     assert job.log.read_text().count("which is more than data.max_bad_share") == 1
     assert "Traceback" not in job.log.read_text()
+
+
+@pytest.mark.slow
+def test_a_rank_that_is_stuck_where_nothing_tells_it_still_leaves_when_another_dies(start, folder):
+    job = start(folder, callback("Wait"), ranks=2)
+    job.wait_for(lambda: job.log.read_text().count("waiting") == 2)
+    job.processes[1].kill()
+    job.processes[0].join(100)
+    assert job.processes[0].exitcode == 1
+    assert "another rank has failed or cannot be reached. There is no checkpoint yet." in job.log.read_text()
 
 
 def test_two_runs_cannot_share_a_folder(start, recipe, folder, capsys):
