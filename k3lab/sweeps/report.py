@@ -61,6 +61,7 @@ class _Page:
             ),
             written.table,
             Paragraph(self._method()),
+            *([Paragraph(ranking)] if (ranking := wording.ranking(results, self.size)) else []),
             Heading("Cost"),
             self._plot(
                 "curves", plots.curves(results, self.size), f"Means over seeds{self.at_size}; bands span the seeds."

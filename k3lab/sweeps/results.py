@@ -10,7 +10,7 @@ from k3lab.errors import UserError
 from k3lab.sweeps import scaling
 from k3lab.sweeps.folder import Manifest, SweepFolder
 from k3lab.sweeps.outcomes import Outcome, read_outcome
-from k3lab.sweeps.statistics import Difference, Estimate, corrected_level, paired_differences
+from k3lab.sweeps.statistics import Difference, Estimate, corrected_level, paired_differences, pairwise_differences
 
 GAP_SHARE = 0.02  # Of the validation loss. A gap that grows by less is not flagged.
 _GAP_WINDOW = 0.1  # Of the run, on either side of a validation: the training loss is averaged over it.
@@ -63,6 +63,12 @@ class Results:
     def differences(self, size: str) -> dict[str, Difference]:
         arms = {arm: self.values(arm, size) for arm in self.arms}
         return paired_differences(arms, self.manifest.baseline, pool_variance=self.manifest.pool_variance)
+
+    def among_others(self, size: str) -> dict[tuple[str, str], Difference]:
+        """The pairs without the baseline that have an interval. The correction counts the pairs with it too."""
+        arms = {arm: self.values(arm, size) for arm in self.arms}
+        pairs = pairwise_differences(arms, pool_variance=self.manifest.pool_variance).items()
+        return {pair: gap for pair, gap in pairs if self.manifest.baseline not in pair and gap.estimate.is_bounded}
 
     def metrics_matching(self, *patterns: str) -> list[str]:
         logged = dict.fromkeys(name for outcome in self.finished() for name in outcome.final)

@@ -55,14 +55,14 @@ def corrected_level(comparisons: int) -> float:
 
 
 def paired_differences(
-    arms: Mapping[str, BySeed], baseline: str, *, pool_variance: bool = False
+    arms: Mapping[str, BySeed], baseline: str, *, pool_variance: bool = False, comparisons: int | None = None
 ) -> dict[str, Difference]:
     """For each other arm that shares a seed with the baseline. Every arm counts in the correction, even an empty one.
 
     With `pool_variance`, all arms are taken to be equally noisy, and the noise is measured on all of them. That leaves
     far more degrees of freedom than one arm's few seeds do.
     """
-    comparisons, base = len(arms) - 1, arms[baseline]
+    comparisons, base = comparisons or len(arms) - 1, arms[baseline]
     pooled = _pooled_noise([values for values in arms.values() if values]) if pool_variance else None
     differences = {}
     for arm, values in arms.items():
@@ -79,6 +79,19 @@ def paired_differences(
         estimate = _t_interval(sample, variance, freedom, corrected_level(comparisons))
         differences[arm] = Difference(estimate, by_seed, min(1.0, float(p_value) * comparisons))
     return differences
+
+
+def pairwise_differences(
+    arms: Mapping[str, BySeed], *, pool_variance: bool = False
+) -> dict[tuple[str, str], Difference]:
+    """Each arm minus each earlier one, corrected for the number of pairs."""
+    names, pairs = list(arms), math.comb(len(arms), 2)
+    return {
+        (arm, earlier): difference
+        for index, earlier in enumerate(names)
+        for arm, difference in paired_differences(arms, earlier, pool_variance=pool_variance, comparisons=pairs).items()
+        if arm in names[index:]
+    }
 
 
 def _pooled_noise(arms: list[BySeed]) -> tuple[float, int] | None:

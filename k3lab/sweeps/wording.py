@@ -92,7 +92,25 @@ def _arms_finding(results: Results) -> str:
         clauses[-1] += f", as {metric} changed by {changes(group)}"
     if group := groups[_ONE_SEED]:
         clauses.append(f"{metric} differed from {baseline} by {changes(group)}, which one seed cannot tell from noise")
+    if (others := results.among_others(size)) and not any(gap.is_separated for gap in others.values()):
+        clauses.append("the arms other than the baseline cannot be told apart")
     return where + ("; ".join(clauses) or f"no arm has a finished seed in common with the baseline ({baseline})")
+
+
+def ranking(results: Results, size: str) -> str:
+    """What can be said of the arms beside the baseline, whose means invite a ranking. Empty without two of them."""
+    others, goal = results.among_others(size), results.manifest.goal
+    if not others:
+        return ""
+    leads = []
+    for pair, gap in others.items():
+        if gap.is_separated:
+            winner, loser = pair if verdict(gap, goal) == "better" else pair[::-1]
+            leads.append(f"{winner} is better than {loser} by {show(_size_of(gap.estimate), intro=_CI)}")
+    intro = f"Among the other arms, with a correction for all {math.comb(len(results.arms), 2)} pairs, "
+    if not leads:
+        return intro + "the intervals separate none from another."
+    return f"{intro}{_joined(leads)}." + " The intervals separate no other two." * (len(leads) < len(others))
 
 
 def _size_of(change: Estimate) -> Estimate:

@@ -8,7 +8,7 @@ import pytest
 from k3lab.cli import main
 from k3lab.sweeps.folder import SweepFolder
 from k3lab.sweeps.results import Results
-from k3lab.sweeps.wording import caveats, conclusion
+from k3lab.sweeps.wording import caveats, conclusion, ranking
 from tests.sweeps.helpers import made_up_sweep
 
 BASE = np.array([4.0, 4.2, 4.4])
@@ -56,6 +56,18 @@ def test_a_lead_that_changes_sign_between_seeds_names_no_winner(folder):
     said = conclusion(results(folder, {("plain", ""): BASE, ("idea", ""): BASE - [0.3, -0.1, 0.1]}))
     assert "cannot separate idea" in said
     assert "improved" not in said
+
+
+def test_arms_that_all_beat_the_baseline_are_ranked_only_as_far_as_their_intervals_allow(tmp_path):
+    losses = {("plain", ""): BASE, ("a", ""): BASE - [0.100, 0.101, 0.099], ("b", ""): BASE - [0.103, 0.100, 0.101]}
+    alike = results(tmp_path / "alike", losses)
+    assert conclusion(alike).endswith("with b; the arms other than the baseline cannot be told apart.")
+    assert ranking(alike, "").endswith("all 3 pairs, the intervals separate none from another.")
+
+    unlike = results(tmp_path / "unlike", losses | {("c", ""): BASE - [0.050, 0.050, 0.051]})
+    assert "told apart" not in conclusion(unlike)
+    assert re.findall(r"(\w) is better than (\w) by 0.0", ranking(unlike, "")) == [("a", "c"), ("b", "c")]
+    assert ranking(unlike, "").endswith("no other two.")
 
 
 def test_where_more_is_better_a_lower_value_falls_behind(folder):

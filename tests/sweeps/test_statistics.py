@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from k3lab.sweeps.statistics import mean_interval, paired_differences
+from k3lab.sweeps.statistics import mean_interval, paired_differences, pairwise_differences
 
 EFFECTS = np.array([0, 0, 0, -0.02, 0.05])
 
@@ -64,3 +64,10 @@ def test_only_shared_seeds_are_paired_and_too_few_separate_nothing(pool_variance
     assert differences["gaps"].by_seed == pytest.approx({1: -1.0, 2: -1.1})
     assert not differences["single"].is_separated
     assert not paired_differences({"a": base, "b": base}, "a", pool_variance=pool_variance)["b"].is_separated
+
+
+def test_every_pair_is_compared_once_and_corrected_for_the_number_of_pairs():
+    values = np.random.default_rng(0).normal(np.arange(4)[:, None], 0.1, (4, 5))
+    pairs = pairwise_differences({arm: dict(enumerate(row)) for arm, row in zip("abcd", values, strict=True)})
+    assert sorted(map("".join, pairs)) == ["ba", "ca", "cb", "da", "db", "dc"]
+    assert pairs["d", "b"].p_value == pytest.approx(6 * stats.ttest_rel(values[3], values[1]).pvalue)
