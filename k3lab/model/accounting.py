@@ -55,14 +55,8 @@ class TrainingFlops:
         model = _skeleton(model)
         count = count_parameters(model)
         second_head = model.lm_head.weight.numel() if model.mtp else 0
-        # Decaying the state, reading it with the key, writing it, and reading it with the query.
-        recurrence = sum(7 * m.num_heads * m.head_dim**2 for m in model.modules() if isinstance(m, KimiDeltaAttention))
-        self._per_token = 2 * (count.active + count.mtp_active + second_head) + recurrence
-        self._per_token_pair = sum(
-            2 * m.num_heads * (m.content_dim + m.shared_dim + m.value_dim)
-            for m in model.modules()
-            if isinstance(m, GatedMLA)
-        )
+        self._per_token = 2 * (count.active + count.mtp_active + second_head) + _recurrence(model)
+        self._per_token_pair = _per_pair(model)
         self._per_patch = self._per_patch_pair = self._per_merged_patch = 0
         if model.vision is not None and (vision := model.config.vision_config):
             tower = model.vision.vision_tower
@@ -84,6 +78,21 @@ class TrainingFlops:
             flops += self._per_patch * int(patches.sum()) + self._per_patch_pair * int(patches.square().sum())
             flops += self._per_merged_patch * int(grid_thws[:, 1:].long().prod(-1).sum())
         return TRAINING_PASSES * flops
+
+
+def forward_flops(part: nn.Module, config: ModelConfig, document_length: int) -> float:
+    """Of one part's forward pass, for each token."""
+    return 2 * (_size(part) - _idle(part, config)) + _recurrence(part) + _per_pair(part) * (document_length + 1) / 2
+
+
+def _recurrence(module: nn.Module) -> int:
+    """Decaying the state, reading it with the key, writing it, and reading it with the query."""
+    return sum(7 * m.num_heads * m.head_dim**2 for m in module.modules() if isinstance(m, KimiDeltaAttention))
+
+
+def _per_pair(module: nn.Module) -> int:
+    layers = [m for m in module.modules() if isinstance(m, GatedMLA)]
+    return sum(2 * m.num_heads * (m.content_dim + m.shared_dim + m.value_dim) for m in layers)
 
 
 def _skeleton(model: K3 | ModelConfig) -> K3:

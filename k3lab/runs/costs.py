@@ -1,5 +1,6 @@
 """What a recipe will cost, worked out on a model that has shapes and no storage."""
 
+import math
 import os
 from dataclasses import dataclass
 
@@ -7,9 +8,14 @@ import torch
 
 from k3lab.config.schema import Recipe
 from k3lab.errors import UserError
-from k3lab.model import K3, ModelConfig
+from k3lab.model import K3
 from k3lab.model.accounting import TrainingFlops, count_parameters
 from k3lab.optim.groups import apply_name_patterns, parameter_groups
+from k3lab.parallel.layout import Layout
+from k3lab.parallel.planning import Job, device_memory, offloaded_bytes, traffic
+from k3lab.runs.layouts import uses_cuda_graphs
+
+EXACT_PARTS = ("weights", "gradients", "optimizer")
 
 
 @dataclass(frozen=True)
@@ -19,47 +25,63 @@ class Costs:
     vision_parameters: int
     mtp_parameters: int
     trainable_parameters: int
-    tokens_per_step: int  # On one device.
     flops_per_token: float
+    tokens_per_step: int  # This and the rest are one device's.
     memory_bytes: dict[str, int]
+    offloaded_bytes: int
+    traffic_bytes: dict[str, int]
 
 
-def estimate_costs(recipe: Recipe) -> Costs:
+def estimate_costs(recipe: Recipe, layout: Layout | None = None) -> Costs:
+    return costs_of(describe_job(recipe, layout))
+
+
+def describe_job(recipe: Recipe, layout: Layout | None = None) -> Job:
+    """Without a `layout`, on the ranks that the recipe names."""
     with torch.device("meta"):
         model = K3(recipe.model)
     apply_name_patterns(model, recipe.optim)
-    count = count_parameters(model)
-    trained = moments = 0
-    for group in parameter_groups(model, recipe.optim):
-        size = sum(parameter.numel() for parameter in group["params"])
-        trained += size
-        moments += size if group["algorithm"] == "muon" else 2 * size
-
-    tokens = recipe.data.batch_size * recipe.data.seq_len
+    groups = parameter_groups(model, recipe.optim)
+    nodes, micro_batches = (recipe.trainer.get(key) or 1 for key in ("num_nodes", "accumulate_grad_batches"))
+    layout = layout or Layout.of(recipe.parallel, _devices(recipe, nodes), nodes)
+    rows = recipe.data.batch_size
     if recipe.rl:  # At most, since few trajectories reach the limit.
-        tokens = tokens * recipe.rl.group_size // recipe.trainer.get("accumulate_grad_batches", 1)
-    activation_bytes = 4 if str(recipe.trainer.get("precision")).startswith("32") else 2
-    activations = tokens * _activations_per_token(recipe.model, recipe.run.activation_checkpointing)
+        rows = math.ceil(rows * recipe.rl.group_size / micro_batches)
+    return Job(
+        model=model,
+        moments={param: 1 if group["algorithm"] == "muon" else 2 for group in groups for param in group["params"]},
+        parallel=recipe.parallel,
+        layout=layout,
+        node=layout.ranks // nodes,
+        rows=rows,
+        length=recipe.data.seq_len,
+        micro_batches=micro_batches,
+        value_bytes=4 if str(recipe.trainer.get("precision")).startswith("32") else 2,
+        kernels=recipe.run.kernels != "torch",
+        activation_checkpointing=recipe.run.activation_checkpointing,
+        wants_cuda_graphs=uses_cuda_graphs(recipe, layout) and not recipe.rl,
+    )
+
+
+def costs_of(job: Job) -> Costs:
+    count = count_parameters(job.model)
     return Costs(
         parameters=count.total,
         active_parameters=count.active,
         vision_parameters=count.vision,
         mtp_parameters=count.mtp,
-        trainable_parameters=trained,
-        tokens_per_step=tokens * recipe.trainer.get("accumulate_grad_batches", 1),
-        flops_per_token=TrainingFlops(model).per_token(recipe.data.seq_len),
-        memory_bytes={
-            "weights": 4 * count.everything,
-            "gradients": 4 * trained,
-            "optimizer": 4 * moments,
-            "activations": activation_bytes * activations,
-        },
+        trainable_parameters=sum(param.numel() for param in job.moments),
+        flops_per_token=TrainingFlops(job.model).per_token(job.length),
+        tokens_per_step=job.tokens * job.micro_batches,
+        memory_bytes=device_memory(job),
+        offloaded_bytes=offloaded_bytes(job),
+        traffic_bytes=traffic(job),
     )
 
 
 def refuse_what_cannot_fit(costs: Costs, device: torch.device) -> None:
     """Only the exact part of the estimate counts, so nothing that would have run is refused."""
-    needed = sum(size for part, size in costs.memory_bytes.items() if part != "activations")
+    needed = sum(costs.memory_bytes[part] for part in EXACT_PARTS)
     if device.type == "cuda":
         available = torch.cuda.get_device_properties(device).total_memory
     else:
@@ -67,7 +89,8 @@ def refuse_what_cannot_fit(costs: Costs, device: torch.device) -> None:
     if needed > available:
         raise UserError(
             f"this model's weights, gradients and optimizer state take {format_bytes(needed)}, and the {device.type} "
-            f"device has {format_bytes(available)}. Extend a smaller size, such as model/nano or model/tiny"
+            f"device has {format_bytes(available)}. Extend a smaller size, such as model/nano or model/tiny, or "
+            "divide it among more devices with parallel.shard"
         )
 
 
@@ -78,17 +101,16 @@ def format_bytes(size: float) -> str:
     return f"{size / 1e6:.1f} MB"
 
 
-def _activations_per_token(config: ModelConfig, checkpointing: bool) -> int:
-    """Roughly how many values the backward pass keeps for a text token. A plug-in counts as a dense layer."""
-    kda = config.linear_attn_config
-    head = config.qk_nope_head_dim + config.qk_rope_head_dim
-    latent = config.routed_expert_hidden_size or config.hidden_size
-    experts = config.num_experts_per_token + config.num_shared_experts
-    inner = {
-        "kda": 12 * kda.num_heads * kda.head_dim,
-        "mla": config.num_attention_heads * (2 * head + 4 * config.v_head_dim),
-        "dense": 3 * config.intermediate_size,
-        "moe": 3 * experts * config.moe_intermediate_size + 2 * (config.num_experts_per_token + 1) * latent,
-    }
-    sublayers = [inner[part if isinstance(part, str) else "dense"] for part in (*config.mixers, *config.feed_forwards)]
-    return 3 * config.hidden_size * len(sublayers) + (max(sublayers) if checkpointing else sum(sublayers))
+def _devices(recipe: Recipe, nodes: int) -> int:
+    """On each node. Where the recipe leaves that to the machine, the fewest that its `parallel` section can use."""
+    devices = recipe.trainer.get("devices")
+    if isinstance(devices, str) and "," in devices:
+        return len(devices.strip(", ").split(","))
+    if isinstance(devices, list | tuple):
+        return len(devices)
+    if str(devices).isdecimal() and int(str(devices)) > 0:
+        return int(str(devices))
+    parallel = recipe.parallel
+    sizes = (parallel.shard, parallel.expert, parallel.context, parallel.vision)
+    ranks = math.lcm(nodes, *(size for size in sizes if isinstance(size, int)))
+    return ranks // nodes

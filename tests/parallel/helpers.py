@@ -23,7 +23,9 @@ def forking_context():
 def run_ranks(ranks, function, *args):
     """What `function(*args)`, a module's own function, returns on each rank of a new gloo group."""
     with tempfile.TemporaryDirectory() as scratch:
-        folder, context = Path(scratch), forking_context()
+        # CUDA does not survive a fork, and an import in the server may have started it.
+        context = multiprocessing.get_context("spawn") if torch.cuda.is_available() else forking_context()
+        folder = Path(scratch)
         processes = [
             context.Process(target=_be_rank, args=(rank, ranks, folder, function, args)) for rank in range(ranks)
         ]

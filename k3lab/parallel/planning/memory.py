@@ -1,0 +1,71 @@
+"""A rank's memory at its peak."""
+
+from k3lab.ops.cross_entropy.chunked import GPU_LOGITS_PER_CHUNK
+from k3lab.optim.muon import MAX_BATCH_ELEMENTS
+from k3lab.parallel.planning.footprints import footprint
+from k3lab.parallel.planning.job import Job
+
+# One recomputed sublayer is alive at a time. Of the offloaded, one is in use while the next arrives.
+SUBLAYERS_ALIVE = {"keep": 0, "recompute": 1, "offload": 2}
+
+
+def device_memory(job: Job) -> dict[str, int]:
+    """Bytes by use, for text. The first three are exact."""
+    weights = job.weights(job.model)
+    gradients, activations = 4 * sum(weight.stored for weight in weights if weight.moments), _activations(job)
+    transient = max(_head(job), *(footprint(job, part).transient for _, part, _ in job.sublayers))
+    workspace = transient + _weights_in_use(job)
+    if job.cuda_graphs:  # The graphs have gradients of their own, and share no memory with what runs outside them.
+        workspace += gradients + max(transient, _optimizer_workspace(job))
+    else:
+        workspace = max(workspace, _optimizer_workspace(job) - activations)
+    if job.layout.ranks > 1 and not job.layout.splits_the_model:
+        workspace += gradients  # DDP's buckets.
+    return {
+        "weights": round(4 * sum(weight.stored for weight in weights)),
+        "gradients": round(gradients),
+        "optimizer": round(4 * sum(weight.stored * weight.moments for weight in weights)),
+        "activations": round(activations),
+        "workspace": round(workspace),
+    }
+
+
+def offloaded_bytes(job: Job) -> int:
+    """What one micro-batch leaves in host memory."""
+    return round(sum(footprint(job, part).kept for _, part, policy in job.sublayers if policy == "offload"))
+
+
+def _activations(job: Job) -> float:
+    config = job.model.config
+    sizes = [(footprint(job, part).kept, policy) for _, part, policy in job.sublayers]
+    # Every site keeps the running sum and, with AttnRes or for a replay, its own output too.
+    stream = sum(1 + (config.sublayers_per_block is not None or policy == "recompute") for _, policy in sizes) + 2
+    stream += 6 * config.num_nextn_predict_layers  # Its two inputs, their norms and their join.
+    kept = stream * config.hidden_size * job.tokens * job.kept_bytes
+    kept += sum(size for size, policy in sizes if policy == "keep")
+    return kept + max(size * SUBLAYERS_ALIVE[policy] for size, policy in sizes)
+
+
+def _head(job: Job) -> float:
+    """A chunk of logits, and the head's cast and gradient."""
+    logits = min(job.tokens * job.model.config.vocab_size, GPU_LOGITS_PER_CHUNK)
+    return logits * job.value_bytes + job.model.lm_head.weight.numel() * (job.value_bytes + 4)
+
+
+def _weights_in_use(job: Job) -> float:
+    """Beside the stored float32 weights: their casts, or what FSDP2 has gathered and is about to reduce."""
+    units = [(job.weights(module), policy) for module, _, policy in job.sublayers]
+    if not job.layout.splits_the_model:
+        casts = [sum(2 * weight.size for weight in unit if weight.gathered_bytes == 2) for unit, _ in units]
+        return sum(cast for cast, (_, policy) in zip(casts, units, strict=True) if policy != "recompute") or max(casts)
+    # The unit in use and the next, and one's gradient in float32. The tables and their gradients stay whole.
+    unit = max(sum(weight.size * (2 * weight.gathered_bytes + 4) for weight in unit) for unit, _ in units)
+    return unit + (8 * job.table_size if job.layout.shard > 1 else 0)
+
+
+def _optimizer_workspace(job: Job) -> float:
+    """Newton-Schulz holds some four copies of a batch of matrices in bfloat16, and AdamW one of its second moment."""
+    weights = job.weights(job.model)
+    matrices = [weight.stored if weight.is_expert else weight.size for weight in weights if weight.moments == 1]
+    batch = min(sum(matrices), max([MAX_BATCH_ELEMENTS, *matrices]))
+    return max(8 * batch, 4 * sum(weight.stored for weight in weights if weight.moments == 2))

@@ -1,0 +1,78 @@
+"""What one rank sends in one optimizer step."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from k3lab.parallel.planning.job import Job
+
+
+class Flow(NamedTuple):
+    """`sent` bytes leave the rank in collectives among `ranks` ranks that lie `stride` apart."""
+
+    name: str
+    sent: float
+    ranks: int
+    stride: int = 1
+    all_to_all: bool = False  # Otherwise it goes round a ring.
+
+
+def traffic(job: Job) -> dict[str, int]:
+    """Bytes by what they carry."""
+    totals: dict[str, float] = {}
+    for flow in flows(job):
+        totals[flow.name] = totals.get(flow.name, 0) + flow.sent
+    return {name: round(sent) for name, sent in totals.items()}
+
+
+def flows(job: Job) -> list[Flow]:
+    return [flow for flow in (*_of_weights(job), *_of_experts(job), *_of_context(job)) if flow.sent]
+
+
+def _of_weights(job: Job) -> Iterator[Flow]:
+    layout, weights = job.layout, job.weights(job.model)
+    for is_expert, shards, stride in ((False, layout.shard, 1), (True, layout.expert_shard, layout.expert)):
+        kind = [weight for weight in weights if weight.is_expert == is_expert]
+        sharded, share = [weight for weight in kind if weight.shards > 1], job.micro_batches * (1 - 1 / shards)
+        # Gathered for each pass, but for the tables, which stay from one to the other.
+        gathered = sum(2 * weight.size * weight.gathered_bytes for weight in sharded)
+        gathered -= 0 if is_expert else 4 * job.table_size
+        yield Flow("weights", share * gathered, shards, stride)
+        yield Flow("gradients", share * sum(4 * weight.size for weight in sharded if weight.moments), shards, stride)
+        for held_by in {weight.shards for weight in kind}:
+            replicas = layout.ranks // (held_by * stride)
+            stored = sum(4 * weight.stored for weight in kind if weight.moments and weight.shards == held_by)
+            yield Flow("gradients", 2 * stored * (1 - 1 / replicas), replicas, held_by * stride)
+    # Muon sends a matrix's rows to one owner and back, in bfloat16. Experts are whole where they are.
+    of_muon = sum(w.stored for w in weights if w.moments == 1 and w.shards > 1 and not w.is_expert)
+    yield Flow("optimizer", 2 * 2 * of_muon * (1 - 1 / layout.shard), layout.shard, all_to_all=True)
+
+
+def _of_experts(job: Job) -> Iterator[Flow]:
+    """For routing that is even over ranks, but for what one copy a rank makes good."""
+    config, ranks = job.model.config, job.layout.expert
+    width = config.routed_expert_hidden_size or config.hidden_size
+    rows = job.tokens * config.num_experts_per_token * width * (1 - 1 / ranks)
+    copy = 3 * config.moe_intermediate_size * width if job.copies_experts else 0
+    passes, each = _passes(job, "moe"), job.micro_batches * job.value_bytes
+    # Rows go out and come back in each pass. The kernels keep neither them nor the copies, and fetch both again.
+    again = int(job.kernels)
+    yield Flow("tokens", each * rows * sum(2 * count + again for count in passes), ranks, all_to_all=True)
+    yield Flow("expert copies", each * copy * sum(count + again for count in passes), ranks, all_to_all=True)
+
+
+def _of_context(job: Job) -> Iterator[Flow]:
+    if not job.cuts_documents:
+        return
+    config, ranks, kda = job.model.config, job.layout.context, job.model.config.linear_attn_config
+    kda_passes, mla_passes = (job.micro_batches * sum(_passes(job, part)) for part in ("kda", "mla"))
+    channels = kda.num_heads * kda.head_dim
+    maps, halo = 2 * channels * kda.head_dim * 4, 3 * channels * (kda.short_conv_kernel_size - 1) * job.value_bytes
+    yield Flow("KDA states", kda_passes * (maps + halo) * (ranks - 1), ranks)
+    head = 2 * config.qk_nope_head_dim + config.qk_rope_head_dim + 2 * config.v_head_dim  # q, k, v and the output.
+    to_each = -(-config.num_attention_heads // ranks) * head + config.qk_rope_head_dim
+    yield Flow("MLA heads", mla_passes * job.tokens * to_each * job.value_bytes * (ranks - 1), ranks, all_to_all=True)
+
+
+def _passes(job: Job, wanted: str) -> list[int]:
+    """For each such sublayer: forward, backward and any replay."""
+    return [2 + (policy == "recompute") for _, part, policy in job.sublayers if part == wanted]
