@@ -23,14 +23,18 @@ _groups: WeakKeyDictionary[K3, ProcessGroup] = WeakKeyDictionary()
 
 def split_context(model: K3, group: ProcessGroup) -> None:
     """From now on the training objective computes this rank's slice of each batch."""
+    check_sliceable(model)
+    _groups[model] = group
+    spread_images(model, group, group.size())
+
+
+def check_sliceable(model: K3) -> None:
     for mixer, kind in zip(model.backbone.sublayers[::2], model.config.mixers, strict=True):
         if isinstance(kind, Plugin) and not getattr(mixer, "supports_slices", False):
             raise UserError(
                 f"parallel.context would show {kind.class_path} only a slice of each document. If its tokens meet "
                 "through the methods of Context alone, give it the attribute supports_slices = True"
             )
-    _groups[model] = group
-    spread_images(model, group, group.size())
 
 
 class Slice:

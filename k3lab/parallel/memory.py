@@ -12,24 +12,16 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
 from k3lab.model import K3
-from k3lab.model.feed_forward import GatedFeedForward
-from k3lab.model.kda import KimiDeltaAttention
-from k3lab.model.mla import GatedMLA
-from k3lab.model.moe import LatentMoE
 from k3lab.parallel.config import MemoryConfig, Policy
+from k3lab.parallel.parts import parts_of
 
-PARTS = {KimiDeltaAttention: "kda", GatedMLA: "mla", LatentMoE: "moe", GatedFeedForward: "dense"}
 SMALLEST_OFFLOAD = 2**16  # Bytes. A smaller copy costs its launch and little else.
 
 Forward = Callable[..., Tensor]
 
 
 def apply_memory_policies(model: K3, config: MemoryConfig) -> None:
-    """A sublayer of the user's own follows the part that it is a subclass of, or else `dense`."""
-    policies: dict[nn.Module, Policy] = {}
-    for sublayer in [*model.backbone.sublayers, *(model.mtp.body.sublayers if model.mtp else ())]:
-        part = next((name for kind, name in PARTS.items() if isinstance(sublayer, kind)), "dense")
-        policies[sublayer] = getattr(config, part)
+    policies: dict[nn.Module, Policy] = {module: getattr(config, part) for module, part in parts_of(model).items()}
     if model.vision is not None:  # The tower recomputes block by block itself.
         model.vision.activation_checkpointing |= config.vision == "recompute"
         policies[model.vision] = "offload" if config.vision == "offload" else "keep"
@@ -93,7 +85,8 @@ class _Parcel:
 
     def send(self) -> None:
         assert self._here is not None
-        self._host = torch.empty(len(self._here), dtype=torch.uint8, device="cpu", pin_memory=self._here.is_cuda)
+        pinned = self.device.type == "cuda"
+        self._host = torch.empty(len(self._here), dtype=torch.uint8, device="cpu", pin_memory=pinned)
         self._copy(self._host, self._here)
 
     def release(self) -> None:

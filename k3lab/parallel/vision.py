@@ -40,7 +40,7 @@ def deal(patches: np.ndarray, holders: np.ndarray, ranks: int, context: int) -> 
 
 
 def image_features(model: K3, batch: Batch, ids: Tensor) -> Tensor | None:
-    """[placeholders, width] for `ids`, this rank's tokens of the batch. It may have no rows, and still needs backward."""
+    """[placeholders, width] for `ids`, this rank's tokens of the batch. With no rows, it still needs backward."""
     if model not in _pools or model.vision is None:
         return model.encode_images(batch.pixel_values, batch.grid_thws)
     (group, context), vision = _pools[model], model.vision
