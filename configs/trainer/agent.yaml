@@ -10,8 +10,7 @@ rollouts:
 
 stages:
   cold_start:
-    extends: [model/nano, optim/muon]
-    model.vision_config: null
+    extends: [model/nano-text, optim/muon]
     data.train: traces:512
     data.batch_size: 2
     budgets.in_advance: false

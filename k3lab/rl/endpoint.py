@@ -38,7 +38,7 @@ class Endpoint:
         self.has_answered = False
 
     def complete(self, bodies: Sequence[Json]) -> list[Json | EndpointError]:
-        """The assistant's message for each request body, or its last attempt's error.
+        """The assistant's message for each request body, with its `finish_reason`, or its last attempt's error.
 
         An endpoint that has never answered and refuses the key or the address is a mistake in the recipe: UserError.
         """
@@ -91,6 +91,7 @@ class Endpoint:
             retry_after = response.headers.get("Retry-After", "")
             raise EndpointError(f"{self.url} answered {response.status}: {excerpt!r}", response.status, retry_after)
         try:
-            return {**json.loads(text)["choices"][0]["message"]}
+            choice = json.loads(text)["choices"][0]
+            return {**choice["message"], "finish_reason": choice.get("finish_reason")}
         except (ValueError, LookupError, TypeError, RecursionError):
             raise EndpointError(f"{self.url} answered with no chat completion: {excerpt!r}") from None

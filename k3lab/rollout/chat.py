@@ -16,8 +16,16 @@ from k3lab.rollout.settings import EndpointConfig
 _NO_PICTURE = "[A picture, which this model cannot see.]"
 
 
+class CutOffError(Exception):
+    """The reply reached its limit on tokens. As in training, that ends the episode without a grade."""
+
+    def __init__(self, reply: Message) -> None:
+        super().__init__()
+        self.reply = reply
+
+
 class ChatPolicy:
-    """Any number of threads may call it. Raises EndpointError."""
+    """Any number of threads may call it. Raises EndpointError and CutOffError."""
 
     def __init__(self, url: str, config: EndpointConfig, temperature: float) -> None:
         self.endpoint = Endpoint(url, config.api_key_env, config.timeout, config.retries, workers=1)
@@ -29,7 +37,10 @@ class ChatPolicy:
         body = {**self.fields, "messages": list(self._messages(context.messages))}
         (answer,) = self.endpoint.complete([body | {"tools": list(context.tools)} if context.tools else body])
         if not isinstance(answer, EndpointError):
-            return _reply(answer, turn=len(context.messages))
+            reply = _reply(answer, turn=len(context.messages))
+            if answer["finish_reason"] == "length":
+                raise CutOffError(reply)
+            return reply
         if answer.status is None and not self.endpoint.has_answered:
             raise UserError(f"the endpoint does not answer: {answer}")
         raise answer

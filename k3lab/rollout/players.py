@@ -20,7 +20,7 @@ from k3lab.rl.sampler import Sampler
 from k3lab.rl.tasks import Environment
 from k3lab.rl.tasks.generated import GeneratedTask
 from k3lab.rl.trajectories import Group
-from k3lab.rollout.chat import ChatPolicy
+from k3lab.rollout.chat import ChatPolicy, CutOffError
 from k3lab.rollout.episodes import Job, Outcome
 from k3lab.rollout.settings import SCRIPTS, Settings
 
@@ -66,6 +66,10 @@ def _play(guard: Guard, policies: _Policies, job: Job) -> Outcome:
         for _ in range(job.task.max_turns):
             try:
                 reply = policy(recording.contexts[-1])
+            except CutOffError as error:
+                recording.turns += 1
+                recording.append(error.reply)
+                break
             except EndpointError as error:
                 return Outcome.of(job, recording, None, str(error))
             if isinstance(step := guard.step(recording, reply).result(), Lost):

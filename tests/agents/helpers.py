@@ -122,7 +122,8 @@ def chat_server(answer):
             message = answer(body)
             self.send_response(message if isinstance(message, int) else 200)
             self.end_headers()
-            self.wfile.write(json.dumps({"choices": [{"message": message}]}).encode())
+            reason = isinstance(message, dict) and message.pop("finish_reason", "stop")
+            self.wfile.write(json.dumps({"choices": [{"message": message, "finish_reason": reason}]}).encode())
 
         def log_message(self, *arguments):
             pass

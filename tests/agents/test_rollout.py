@@ -83,6 +83,17 @@ def test_an_endpoint_gets_well_formed_requests_however_it_answers(rollout, tmp_p
     assert ("data:image/png;base64," in json.dumps(shown)) == pictures
 
 
+def test_a_reply_that_was_cut_off_is_shown_and_not_learnt_from(rollout, tmp_path):
+    def long_winded(body):
+        return solver(body) if len(body["messages"]) < 9 else {"content": "and so", "finish_reason": "length"}
+
+    with chat_server(long_winded) as (url, _):
+        assert rollout(f"policy={url}", "endpoint.model=m", "problems=1", "min_reward=0") == 0
+    summary = summary_in(tmp_path)
+    assert (summary["reward"], summary["cut_off"], summary["turns"], summary["conversations"]) == (0, 1, 3, 0)
+    assert "and so" in (tmp_path / "out" / "transcripts.html").read_text()
+
+
 def test_the_same_command_plays_only_what_was_lost(rollout, tmp_path):
     allowed = [6]
 
