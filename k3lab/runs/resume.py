@@ -24,7 +24,8 @@ MAY_CHANGE = (
     *("description", "callbacks", "loggers", "parallel", "data.num_workers", "data.max_bad_share"),
     *("run.dir", "run.checkpoint_every", "run.checkpoint_minutes", "run.keep_checkpoints"),
     *("run.activation_checkpointing", "run.cuda_graphs", "run.threads"),
-    *("rollouts.max_sequences", "rollouts.cache_tokens", "rollouts.timeout"),
+    *("rollouts.max_sequences", "rollouts.cache_tokens", "rollouts.host_cache_gib", "rollouts.timeout"),
+    "budgets.in_advance",
     *("trainer.accelerator", "trainer.devices", "trainer.num_nodes", "trainer.strategy", "trainer.max_time"),
     *("trainer.log_every_n_steps", "trainer.enable_progress_bar", "trainer.enable_model_summary", "trainer.profiler"),
 )
