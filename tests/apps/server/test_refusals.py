@@ -1,10 +1,13 @@
 import socket
+from dataclasses import replace
 
 import openai
 import pytest
 
 from k3lab.cli import main
-from tests.apps.server.helpers import ADD, SETTINGS, picture, png, serving, toy_engine, user
+from k3lab.inference import Engine
+from k3lab.model import K3
+from tests.apps.server.helpers import ADD, SETTINGS, TOKENIZER, picture, png, serving, toy_engine, user
 
 ASK = {"messages": user("?"), "max_tokens": 1}
 BAD_CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "add", "arguments": "{"}}]}
@@ -104,3 +107,26 @@ def test_mistakes_on_the_command_line_are_named(flags, words, capsys):
 def test_a_port_in_use_is_named_before_the_model_is_read(server, capsys):
     assert main(["serve", "nowhere", f"--port={server.port}"]) == 2
     assert "cannot listen on 127.0.0.1" in capsys.readouterr().err
+
+
+def test_a_model_without_vision_refuses_pictures():
+    model = K3(replace(toy_engine().model.config, vision_config=None)).eval()
+    with serving(Engine(model, TOKENIZER)) as server, pytest.raises(openai.BadRequestError, match=r"image|picture"):
+        server.chat(user(picture(png())))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"messages": user("")},
+        {"messages": [*user("?"), {"role": "assistant", "content": "So"}]},
+        {"messages": [{"role": role, "content": [picture(png())]} for role in ("system", "assistant")]},
+        {"messages": [{"role": "assistant", "tool_calls": [{"function": {"name": '"', "arguments": '{"": NaN}'}}]}]},
+        {"messages": user(picture(png((1, 20_000))))},
+        {"messages": user("<|media_pad|>\0")},
+        {"tools": [{"type": "function", "function": {"name": "add", "parameters": float("inf")}}]},
+        {"seed": -(10**30), "top_k": 10**30, "temperature": 1e-300, "top_p": 1e-300},
+    ],
+)
+def test_an_odd_request_is_answered_or_refused_and_never_fails_the_engine(server, body):
+    assert server.post(ASK | body | {"max_tokens": 3})[0] in (200, 400)
