@@ -64,7 +64,7 @@ def _text(recipe: "Recipe", args: argparse.Namespace) -> str:
 
     costs = argparse.Namespace(**_figures(recipe, args))
     layout, card, memory = costs.layout, costs.card, sum(costs.memory_bytes.values())
-    seconds = sum(costs.step_seconds.values())
+    seconds, verdict = sum(costs.step_seconds.values()), _verdict(memory, costs.picture_bytes, card["memory_bytes"])
 
     def in_bytes(parts: dict[str, int]) -> str:
         return ", ".join(f"{part} {format_bytes(size)}" for part, size in parts.items())
@@ -78,10 +78,11 @@ def _text(recipe: "Recipe", args: argparse.Namespace) -> str:
         "FLOPs": f"{costs.flops_per_token:.3g} to train on a text token, in documents of {recipe.data.seq_len:,}",
         "layout": layout["ranks"] > 1 and ", ".join(f"{key} {size:,}" for key, size in layout.items()),
         "memory": f"about {format_bytes(memory)} on each device: {in_bytes(costs.memory_bytes)}",
+        "pictures": costs.picture_bytes and f"up to {format_bytes(costs.picture_bytes)} more, if they fill a batch",
         "offloaded": costs.offloaded_bytes and f"{format_bytes(costs.offloaded_bytes)} of host memory for each device",
         "traffic": costs.traffic_bytes
         and f"{format_bytes(sum(costs.traffic_bytes.values()))} a step from each: {in_bytes(costs.traffic_bytes)}",
-        "card": f"{card['name']}: {_verdict(memory / card['memory_bytes'])} in {format_bytes(card['memory_bytes'])}",
+        "card": f"{card['name']}: {verdict} in {format_bytes(card['memory_bytes'])}",
         "step": f"about {seconds:.3g} s, or {costs.tokens_per_step * layout['ranks'] / seconds:,.0f} tokens/s, if it "
         f"computes at {card['mfu']:.0%} of the peak: "
         + ", ".join(f"{term} {time:.3g} s" for term, time in costs.step_seconds.items() if time),
@@ -90,6 +91,8 @@ def _text(recipe: "Recipe", args: argparse.Namespace) -> str:
     return "\n".join([recipe.to_yaml(), *(f"# {label:<11} {text}" for label, text in lines.items() if text)])
 
 
-def _verdict(share: float) -> str:
+def _verdict(for_text: int, for_pictures: int, available: float) -> str:
     """The estimate leaves out CUDA's own memory and the allocator's slack."""
-    return "fits" if share <= 0.9 else "may not fit" if share <= 1 else "does not fit"
+    if for_text > available:
+        return "does not fit"
+    return "fits" if for_text + for_pictures <= 0.9 * available else "may not fit"

@@ -12,7 +12,7 @@ from k3lab.model import K3
 from k3lab.model.accounting import TrainingFlops, count_parameters
 from k3lab.optim.groups import apply_name_patterns, parameter_groups
 from k3lab.parallel.layout import Layout
-from k3lab.parallel.planning import Job, device_memory, offloaded_bytes, traffic
+from k3lab.parallel.planning import Job, device_memory, offloaded_bytes, picture_bytes, traffic
 from k3lab.runs.layouts import uses_cuda_graphs
 
 EXACT_PARTS = ("weights", "gradients", "optimizer")
@@ -28,6 +28,7 @@ class Costs:
     flops_per_token: float
     tokens_per_step: int  # This and the rest are one device's.
     memory_bytes: dict[str, int]
+    picture_bytes: int
     offloaded_bytes: int
     traffic_bytes: dict[str, int]
 
@@ -74,6 +75,7 @@ def costs_of(job: Job) -> Costs:
         flops_per_token=TrainingFlops(job.model).per_token(job.length),
         tokens_per_step=job.tokens * job.micro_batches,
         memory_bytes=device_memory(job),
+        picture_bytes=picture_bytes(job),
         offloaded_bytes=offloaded_bytes(job),
         traffic_bytes=traffic(job),
     )

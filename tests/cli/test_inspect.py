@@ -61,7 +61,7 @@ def test_what_cannot_be_planned_is_refused(capsys, arguments, reason):
     assert reason in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("rows", "verdict"), [(16, "fits"), (480, "may not fit"), (640, "does not fit")])
+@pytest.mark.parametrize(("rows", "verdict"), [(16, "fits"), (300, "may not fit"), (640, "does not fit")])
 def test_the_verdict_leaves_room_for_what_is_not_counted(capsys, rows, verdict):
     assert main(["inspect", "pretrain/tiny", f"data.batch_size={rows}", "run.cuda_graphs=false"]) == 0
     assert f"h100: {verdict} in" in capsys.readouterr().out

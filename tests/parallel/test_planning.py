@@ -19,6 +19,7 @@ from k3lab.parallel.mesh import Mesh
 from k3lab.parallel.planning import CARDS, step_seconds
 from k3lab.parallel.sharding import ShardedPlacement
 from k3lab.runs.costs import describe_job, estimate_costs
+from k3lab.vision import VisionEncoder
 from tests.parallel.allocations import traced_peak
 from tests.parallel.helpers import run_ranks
 
@@ -51,6 +52,21 @@ def seconds(*overrides, card="h100"):
 def test_memory_is_within_a_tenth_of_what_the_gpu_paths_allocate(overrides):
     pytest.importorskip("triton")
     assert sum(memory(*overrides).values()) == pytest.approx(traced_peak(recipe(*overrides)), rel=0.1)
+
+
+def test_pictures_add_what_the_tower_keeps():
+    settings = load_recipe("pretrain/tiny", ["data.batch_size=1", "data.seq_len=81"])
+    tower, kept = VisionEncoder(settings.model.vision_config, settings.model.hidden_size), {}
+    weights = {parameter.flatten(min(1, parameter.ndim - 1)).shape for parameter in tower.parameters()}
+
+    def note(tensor):
+        if (tensor if tensor._base is None else tensor._base).shape not in weights:
+            kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autocast("cpu", torch.bfloat16), torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        tower(torch.randn(18 * 18, 3, 14, 14), torch.tensor([[1, 18, 18]]))
+    assert estimate_costs(settings).picture_bytes == pytest.approx(sum(kept.values()), rel=0.1)
 
 
 def test_cuda_graphs_cost_a_second_set_of_gradients_where_they_can_run():

@@ -2,8 +2,18 @@
 
 from k3lab.parallel.planning.cards import CARDS, Card
 from k3lab.parallel.planning.job import Job
-from k3lab.parallel.planning.memory import device_memory, offloaded_bytes
+from k3lab.parallel.planning.memory import device_memory, offloaded_bytes, picture_bytes
 from k3lab.parallel.planning.timing import MEASURED_MFU, step_seconds
 from k3lab.parallel.planning.traffic import traffic
 
-__all__ = ["CARDS", "MEASURED_MFU", "Card", "Job", "device_memory", "offloaded_bytes", "step_seconds", "traffic"]
+__all__ = [
+    "CARDS",
+    "MEASURED_MFU",
+    "Card",
+    "Job",
+    "device_memory",
+    "offloaded_bytes",
+    "picture_bytes",
+    "step_seconds",
+    "traffic",
+]

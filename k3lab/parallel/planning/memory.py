@@ -1,5 +1,7 @@
 """A rank's memory at its peak."""
 
+import math
+
 from k3lab.ops.cross_entropy.chunked import GPU_LOGITS_PER_CHUNK
 from k3lab.optim.muon import MAX_BATCH_ELEMENTS
 from k3lab.parallel.planning.footprints import footprint
@@ -33,6 +35,25 @@ def device_memory(job: Job) -> dict[str, int]:
 def offloaded_bytes(job: Job) -> int:
     """What one micro-batch leaves in host memory."""
     return round(sum(footprint(job, part).kept for _, part, policy in job.sublayers if policy == "offload"))
+
+
+def picture_bytes(job: Job) -> int:
+    """What the vision tower adds if all of a micro-batch's tokens are pictures'. A timm tower is not counted."""
+    vision, tower = job.model.config.vision_config, job.model.vision
+    if tower is None or vision is None or vision.timm_encoder:
+        return 0
+    width, layers, value = vision.vt_hidden_size, vision.vt_num_hidden_layers, job.value_bytes
+    # Each norm keeps two float32 rows and its output. Then come q, k, v and attention's output, and both sides of GELU.
+    block = 2 * (8 + value) * width + value * (4 * vision.qkv_hidden_size + 2 * vision.vt_intermediate_size)
+    if not any(weight.moments for weight in job.weights(tower.vision_tower)):
+        blocks = block
+    elif job.activation_checkpointing or job.parallel.memory.vision == "recompute":
+        blocks = block + 4 * width * layers
+    else:  # Offloading frees these only once the tower has finished.
+        blocks = block * layers
+    ends = (4 + value) * 3 * vision.patch_size**2 + (8 + 3 * value) * width  # The pixels, and the projector's rows.
+    patches = job.tokens * math.prod(vision.merge_kernel_size)
+    return patches * (blocks + ends) + 8 * job.tokens * job.model.config.hidden_size
 
 
 def _activations(job: Job) -> float:

@@ -6,7 +6,7 @@ from k3lab.parallel.planning.job import Job
 from k3lab.parallel.planning.memory import offloaded_bytes
 from k3lab.parallel.planning.traffic import Flow, flows
 
-MEASURED_MFU = 0.24  # Of `fit` on `small`, on one H100.
+MEASURED_MFU = 0.28  # Of `fit` on `small` with CUDA graphs, on one H100.
 USABLE_BANDWIDTH = 0.8  # Assumed, of a link's nominal rate.
 OVERLAPPED = ("weights", "gradients")  # FSDP2 and DDP move these beside the computation.
 
