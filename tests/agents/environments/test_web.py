@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from dataclasses import replace
 from random import Random
 
 import pytest
@@ -18,7 +19,7 @@ from k3lab.datamodules import Media
 from k3lab.errors import UserError
 from k3lab.vision import image_size
 
-HAS_BROWSER = shutil.which("bwrap") and shutil.which("chromium")
+HAS_BROWSER = shutil.which("bwrap") and any(map(shutil.which, ("chromium-headless-shell", "chromium")))
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.skipif(not HAS_BROWSER and not os.environ.get("CI"), reason="needs bubblewrap and Chromium"),
@@ -75,6 +76,7 @@ def test_a_faithful_page_scores_1_and_worse_ones_less():
     reference, *built = visits(pages, ids=PAGE.ids, trials=[["click plus"]])
     faithful, plain, *fakes = (reward(page, reference) for page in built)
     assert faithful == 1 and 0.5 <= plain < 0.7 and fakes == [0, 0]
+    assert reward(replace(reference, errors=["x is not defined"]), reference) == 0
 
 
 def test_cheating_earns_nothing():
@@ -91,7 +93,7 @@ def test_cheating_earns_nothing():
     assert "Error: cannot load job.js" in seen[0] and "plus: not to be seen" in seen[0]
 
 
-def test_an_agent_sees_its_page_of_several_files_and_an_error_makes_it_worthless():
+def test_an_agent_sees_its_page_of_several_files_and_its_errors():
     task, seen = Web(widgets=["counter"], trials=1, pictures=True), []
     markup, _, script = PAGE.reference.removesuffix("</script>\n").partition("<script>")
 
@@ -100,13 +102,13 @@ def test_an_agent_sees_its_page_of_several_files_and_an_error_makes_it_worthless
         yield Write("js/app.js", f"{script}\nnull.x")
         for steps in (["jump"], ["click plus"]):
             seen.append((yield Call("open_page", {"steps": steps})))
-        yield Answer()
+        yield Run(f"rm {FILE}")  # which spares a browser for the grade
 
     played = play(task, PROBLEM, builder)
     parts = [part for message in played.contexts[-1].messages for part in message.content]
     assert [image_size(part.data) for part in parts if isinstance(part, Media)] == [(WIDTH, HEIGHT)] * 2
     assert "each 'click ID'" in seen[0] and "Error: Cannot read properties of null" in seen[1]
-    assert f"of {PAGE.width} by {PAGE.height} px" in seen[1] and played.reward == 0
+    assert f"of {PAGE.width} by {PAGE.height} px" in seen[1]
 
 
 def test_a_page_that_hangs_is_the_agents_failure():

@@ -18,8 +18,18 @@ from playwright.sync_api import Browser, Error, Page, Route, sync_playwright
 Json = dict[str, Any]
 
 ORIGIN = "http://localhost"  # Nothing listens there: `serve` answers. A page at a file: URL could open other files.
-LONGEST_TEXT, MOST_ERRORS = 2000, 10
-SETTLED = "new Promise(done => requestAnimationFrame(() => setTimeout(done)))"
+PROGRAMS = ("chromium-headless-shell", "chromium", "chromium-browser")  # The lightest first.
+MOST_ERRORS = 10
+LOOK = """async ids => {
+  await new Promise(settled => requestAnimationFrame(() => setTimeout(settled)));
+  return ids.map(id => {
+    const element = document.getElementById(id), box = element?.getBoundingClientRect();
+    if (!element?.checkVisibility({opacityProperty: true, visibilityProperty: true}) || !box.width || !box.height)
+      return null;
+    const text = (element.innerText ?? "").trim().replace(/\\s+/g, " ").slice(0, 2000).toWellFormed();
+    return {tag: element.localName.slice(0, 20).toWellFormed(), text, box: [box.x, box.y, box.width, box.height]};
+  });
+}"""
 AFRESH = "localStorage.clear(); sessionStorage.clear()"
 
 
@@ -30,7 +40,7 @@ def main() -> None:
         Path(job["output"]).write_text(json.dumps(visits))
         os._exit(0)  # The browser ends with the sandbox, and a hung page would not let it close.
 
-    if not (program := shutil.which("chromium") or shutil.which("chromium-browser")):
+    if not (program := next(filter(None, map(shutil.which, PROGRAMS)), None)):
         sys.exit("Chromium is not installed")
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=program, args=["--disable-gpu"], timeout=0)
@@ -53,11 +63,12 @@ def visit(browser: Browser, html: str | None, job: Json, seen: Json, watchdog: t
     context.add_init_script(AFRESH)
     page = context.new_page()
     page.on("pageerror", lambda error: complain(seen, error.message))
+    tab = Tab(page)
     watchdog.start()
-    use(page, job["file"], job["steps"])
-    seen["elements"] = {name: describe(page, name) for name in job["ids"]}
+    tab.use(job["file"], job["steps"])
+    seen["elements"] = tab.look(job["ids"])
     seen["screenshot"] = base64.b64encode(page.screenshot(animations="disabled")).decode()
-    seen["trials"] = [use(page, job["file"], steps) for steps in job["trials"]]
+    seen["trials"] = [tab.use(job["file"], steps) for steps in job["trials"]]
     context.close()
 
 
@@ -81,41 +92,41 @@ def inside(folder: Path, path: str) -> Path | None:
     return file if file.is_relative_to(folder) and file.is_file() and os.access(file, os.R_OK) else None
 
 
-def use(page: Page, file: str, steps: list[str]) -> list[str | None]:
-    """What `out` shows in a fresh page, and after each step. It ends early at an element that cannot be seen."""
-    page.goto(f"{ORIGIN}/{file}")
-    page.evaluate(SETTLED)
-    shown = [text(page, "#out")]
-    for step in steps:
-        verb, name, typed = [*step.split(" ", 2), ""][:3]
-        if not (box := box_of(page, f"#{name}")):
-            break
-        # The mouse, and not the element's own click(): a button that is covered or outside the window does nothing.
-        page.mouse.click(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)
-        if verb == "type":
-            page.keyboard.press("Control+A")
-            page.keyboard.press("Backspace")
-            page.keyboard.type(typed)
-        page.evaluate(SETTLED)
-        shown.append(text(page, "#out"))
-    return shown
+class Tab:
+    def __init__(self, page: Page) -> None:
+        self.page, self._session = page, page.context.new_cdp_session(page)
+        self._frame = self._session.send("Page.getFrameTree")["frameTree"]["frame"]["id"]
 
+    def use(self, file: str, steps: list[str]) -> list[str | None]:
+        """What `out` shows in a fresh page, and after each step. It ends early at an element that cannot be seen."""
+        self.page.goto(f"{ORIGIN}/{file}")
+        shown = []
+        for verb, name, typed in [*([*step.split(" ", 2), ""][:3] for step in steps), ["end", "out", ""]]:
+            elements = self.look(["out", name])
+            shown.append(elements["out"] and elements["out"]["text"])
+            if verb == "end" or not elements[name]:
+                break
+            # The mouse, and not the element's own click(): a button that is covered or out of sight does nothing.
+            left, top, width, height = elements[name]["box"]
+            self.page.mouse.click(left + width / 2, top + height / 2)
+            if verb == "type":
+                self.page.keyboard.press("Control+A")
+                if typed:
+                    self.page.keyboard.type(typed)
+                else:
+                    self.page.keyboard.press("Backspace")
+        return shown
 
-def describe(page: Page, name: str) -> Json | None:
-    if not (box := box_of(page, f"#{name}")):
-        return None
-    tag = ascii(page.locator(f"#{name}").first.evaluate("element => element.localName")).strip("'")[:20]
-    return {"tag": tag, "text": text(page, f"#{name}"), "box": [box[key] for key in ("x", "y", "width", "height")]}
-
-
-def box_of(page: Page, selector: str) -> Any:
-    element = page.locator(selector).first
-    return element.bounding_box() if element.is_visible() else None
-
-
-def text(page: Page, selector: str) -> str | None:
-    element = page.locator(selector).first
-    return " ".join(element.inner_text().split())[:LONGEST_TEXT] if element.is_visible() else None
+    def look(self, ids: list[str]) -> Json:
+        """From a JavaScript world of its own, whose functions the page cannot replace."""
+        world = self._session.send("Page.createIsolatedWorld", {"frameId": self._frame, "worldName": "driver"})
+        call = {"functionDeclaration": LOOK, "arguments": [{"value": ids}], "awaitPromise": True, "returnByValue": True}
+        answer = self._session.send(
+            "Runtime.callFunctionOn", call | {"executionContextId": world["executionContextId"]}
+        )
+        if "exceptionDetails" in answer:
+            raise Error("the page cannot be read")
+        return dict(zip(ids, answer["result"]["value"], strict=True))
 
 
 def complain(seen: Json, message: str) -> None:

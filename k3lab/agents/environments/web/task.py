@@ -59,7 +59,7 @@ class Web(GeneratedAgentTask):
         except SandboxError as error:
             raise UserError(
                 f"web needs Playwright and Chromium in its sandboxes, and {error}\nOn Debian: pip install "
-                "'k3lab[web]' && sudo apt-get install chromium"
+                "'k3lab[web]' && sudo apt-get install chromium-headless-shell"
             ) from None
 
     def draw(self, random: Random) -> tuple[dict[str, Any], int]:
