@@ -64,9 +64,10 @@ def write_shards(checkpoint: dict[str, Any], path: Path) -> None:
     own = {_name(keys): leaf for keys, leaf in leaves if isinstance(leaf, Rows) and leaf.shape}
     folder = partial_name(path)
     try:
-        metadata = dcp.save(own, storage_writer=_Writer(folder), planner=_Planner(flatten_state_dict=False))
+        dcp.save(own, storage_writer=_Writer(folder), planner=_Planner(flatten_state_dict=False))
         if dist.get_rank() == 0:
             rest = tree_map_with_path(lambda keys, leaf: None if _name(keys) in own else _plain(leaf), checkpoint)
+            metadata = dcp.FileSystemReader(folder).read_metadata()  # What `save` returns may lack the pieces' places.
             write_file(rest | {INDEX_KEY: _index(metadata)}, folder / MAIN_FILE)
             remove(path)
             folder.rename(path)
