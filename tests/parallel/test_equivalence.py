@@ -14,9 +14,10 @@ from tests.parallel.training import TOY, assembled, train, train_each
 pytestmark = pytest.mark.slow
 
 MIXED_MEMORY = MemoryConfig(kda="recompute", mla="offload", moe="recompute", vision="recompute")
+AS_ON_CUDA = Plugin("torch.optim.RMSprop", {"foreach": True})
 UNUSUAL = {
     "settings": TOY | {"tie_word_embeddings": True, "attn_res_num_blocks": None, "num_experts": 2},
-    "optim": OptimConfig(Plugin("torch.optim.RMSprop"), qk_clip_threshold=0.5, freeze=("*.0.*", "*.1.ffn.router.*")),
+    "optim": OptimConfig(AS_ON_CUDA, qk_clip_threshold=0.5, freeze=("*.0.*", "*.1.ffn.router.*")),
     "recompute": True,
 }
 CASES = {

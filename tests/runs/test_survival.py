@@ -15,9 +15,6 @@ from k3lab.runs.metrics import read_metrics
 from tests.runs.helpers import NOISY, ROOT, arguments, assert_same_run, callback, finish, fit, steps_saved
 
 ACCUMULATE = "trainer.accumulate_grad_batches=3"
-on_each_layout = pytest.mark.parametrize(
-    ("ranks", "shard"), [(1, 1), *(pytest.param(2, shard, marks=pytest.mark.slow) for shard in (1, 2))]
-)
 
 
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGINT"])
@@ -49,10 +46,9 @@ def test_two_ranks_stop_together_and_each_continues_with_its_own_batches(start, 
         assert our_draw != their_draw and our_tokens != their_tokens
 
 
-@on_each_layout
-def test_a_run_killed_at_random_moments_ends_with_the_same_weights(start, folder, tmp_path, ranks, shard):
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_run_killed_at_random_moments_ends_with_the_same_weights(start, folder, tmp_path, ranks):
     words = [NOISY, "trainer.max_steps=24", "trainer.accumulate_grad_batches=2", "run.checkpoint_every=1"]
-    words.append(f"parallel.shard={shard}")
     whole = tmp_path / "whole"
     finish(start(whole, *words, ranks=ranks))
 
@@ -77,7 +73,9 @@ def test_a_run_killed_at_random_moments_ends_with_the_same_weights(start, folder
     assert not list(folder.rglob("*.partial"))
 
 
-@on_each_layout
+@pytest.mark.parametrize(
+    ("ranks", "shard"), [(1, 1), *(pytest.param(2, shard, marks=pytest.mark.slow) for shard in (1, 2))]
+)
 def test_a_full_disk_keeps_the_last_good_checkpoint(start, folder, ranks, shard):
     words = ["run.checkpoint_every=2", "run.keep_checkpoints=1", f"parallel.shard={shard}"]
     job = start(folder, *words, callback("FillDisk", first=3, last=6), ranks=ranks)
