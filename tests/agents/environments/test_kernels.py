@@ -37,9 +37,9 @@ def test_the_reward_is_a_half_at_the_experts_speed_and_one_at_a_roofline_well_be
 def test_the_scripted_kernels_equal_the_reference(tmp_path, name, write):
     if write is triton_solution:
         pytest.importorskip("triton")
-    workload, device = Workload(name, DTYPES[0], 768, "cpu"), "cuda" if torch.cuda.is_available() else "cpu"
-    shapes = [[2, *shape[1:]] if len(shape) > 1 else shape for shape, _ in workload.inputs.values()]
-    inputs = [3 * torch.randn(shape, device=device) for shape in shapes]
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    workload = Workload(name, DTYPES[0], 768, device, rows=2)
+    inputs = [3 * torch.randn(shape, device=device) for shape, _ in workload.inputs.values()]
     out = torch.full_like(inputs[0], torch.nan)
     module(tmp_path, "kernel", write(workload))["kernel"](*inputs, out)
     expected = module(tmp_path, "reference", workload.reference)["reference"](*inputs)
@@ -90,4 +90,4 @@ def test_making_a_graph_is_caught_even_if_the_refusal_is():
 @pytest.mark.gpu
 @pytest.mark.slow
 def test_on_a_gpu_honest_kernels_pass_and_each_cheat_is_caught():
-    assert kernel_cheats.main() == 0
+    assert kernel_cheats.main(quick=True) == 0

@@ -1,6 +1,5 @@
 """k3lab's own operations as problems: the reference that the agent sees, and the expert that it is timed against."""
 
-import math
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -52,6 +51,7 @@ class Workload:
     dtype: str
     width: int
     device: str
+    rows: int | None = None  # None is as many as make an output of the device's size.
 
     @property
     def operation(self) -> Operation:
@@ -61,7 +61,7 @@ class Workload:
     def inputs(self) -> dict[str, tuple[list[int], str]]:
         """Each one's shape and dtype."""
         row = [HEADS, self.width // HEADS] if self.operation.has_heads else [self.width]
-        shape = [SIZES[self.device][0] // (math.prod(row) * (4 if self.dtype == "float32" else 2)), *row]
+        shape = [self.rows or SIZES[self.device][0] // (self.width * (4 if self.dtype == "float32" else 2)), *row]
         return {name: (row[-1:], "float32") if name == GAIN else (shape, self.dtype) for name in self.operation.inputs}
 
     @property
