@@ -15,7 +15,7 @@ Parser = Callable[[Record], dict[str, Any] | None]  # None for a record that is 
 
 
 class RecordedTask(GeneratedAgentTask):
-    """A problem's data has its `request`, which decides its split."""
+    """A problem's data has its `request` and perhaps `files`, which decide its split."""
 
     recorded: dict[Split, list[Problem]] | None = None
 
@@ -42,4 +42,4 @@ class RecordedTask(GeneratedAgentTask):
 
 def _request(data: Mapping[str, Any]) -> str:
     """Case and spacing do not make a request new."""
-    return " ".join(data["request"].casefold().split())
+    return " ".join(" ".join([data["request"], *data.get("files", {}).values()]).casefold().split())

@@ -83,6 +83,14 @@ def test_only_a_signed_verdict_counts():
     assert read_verdict("key", output) == [1] and read_verdict("other", output) is None
 
 
+def test_exercises_that_share_a_functions_name_are_split_like_any_others(tmp_path):
+    records = [SIGNATURE | {"prompt": f'def double(x):\n    """Number {n}."""\n'} for n in range(40)]
+    (tmp_path / "train.jsonl").write_text("\n".join(map(json.dumps, records)))
+    task = Software(tmp_path / "train.jsonl")
+    train, test = task.problems("train", 99), task.problems("test", 99)
+    assert len(train) + len(test) == 40 and 0 < len(test) < len(train)
+
+
 def test_an_unusable_exercise_is_named(tmp_path):
     with pytest.raises(DataError, match=r"test\.jsonl.*not valid Python"):
         exercise(tmp_path, STATEMENT | {"code": "def double(:"})
