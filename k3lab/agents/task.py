@@ -1,6 +1,5 @@
 """A task whose episodes are worlds, each played through a scaffold."""
 
-import inspect
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields, replace
@@ -84,11 +83,7 @@ class AgentTask(Task):
             self.sandboxes.check()
 
     def sources(self) -> set[Path]:
-        own = Path(inspect.getfile(type(self)))
-        package = Path(__file__).parent
-        files = own.parent.rglob("*.py") if own.is_relative_to(package) else []
-        harness = [*package.glob("*.py"), *package.glob("scaffolds/*.py")]
-        return {own, *files, *harness, *(scaffold.file for scaffold in self.scaffolds)}
+        return {*super().sources(), *Path(__file__).parent.rglob("*.py"), *(item.file for item in self.scaffolds)}
 
     def scaffold(self, name: str) -> Scaffold:
         found = read_scaffold(name)

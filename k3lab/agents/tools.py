@@ -76,8 +76,12 @@ def as_parts(output: Output) -> list[Part]:
     return [output] if isinstance(output, str) else list(output)
 
 
-@cache
 def signatures_of(cls: type) -> dict[str, Signature]:
+    return _signatures(cls)
+
+
+@cache
+def _signatures(cls: type) -> dict[str, Signature]:
     found = {}
     for base in reversed(cls.__mro__):
         for name, method in vars(base).items():

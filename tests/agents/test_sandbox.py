@@ -13,6 +13,7 @@ import pytest
 
 from k3lab.agents.sandboxes import FileError, Limits, LocalSandboxes, SandboxError, SandboxSpec
 from k3lab.errors import UserError
+from tests.conftest import ROOT
 
 TICK = "(while :; do echo >>ticks; sleep 0.01; done) >/dev/null 2>&1 & until [ -s ticks ]; do sleep 0.01; done"
 
@@ -97,6 +98,11 @@ def test_a_mounted_folder_can_only_be_read(local, tmp_path):
     with LocalSandboxes([tmp_path]).start(SandboxSpec()) as sandbox:
         assert sandbox.read(f"{tmp_path}/note") == b"shown"
         assert "Read-only" in sandbox.run(f"touch {tmp_path}/new").stderr
+
+
+def test_k3lab_s_graders_are_hidden_even_in_a_folder_that_is_shown(local):
+    with LocalSandboxes([ROOT]).start(SandboxSpec()) as sandbox:
+        assert sandbox.run(f"test -f {ROOT}/pyproject.toml && ls -A {ROOT}/k3lab && echo seen").stdout == "seen\n"
 
 
 def test_commands_have_no_privileges(start):

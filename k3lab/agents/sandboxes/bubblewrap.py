@@ -7,7 +7,6 @@ import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-import k3lab
 from k3lab.agents.sandboxes.base import WORKSPACE, SandboxSpec
 from k3lab.errors import UserError
 
@@ -30,8 +29,8 @@ def command(spec: SandboxSpec, mounts: Sequence[Path], program: Sequence[str]) -
         line += ["--symlink", str(path.readlink()), str(path)] if path.is_symlink() else _read_only([path])
     line += _read_only([*(Path("/etc", name) for name in _SETTINGS), *shown])
     # An installed k3lab holds the graders, the generators of their hidden cases, and the experts.
-    package = Path(k3lab.__file__).parent
-    if any(package.is_relative_to(folder) for folder in (*shown, *_SYSTEM)):
+    package = Path(__file__).parents[2]
+    if any(package.is_relative_to(folder) for folder in (*shown, *map(Path, _SYSTEM))):
         line += ["--tmpfs", str(package), "--remount-ro", str(package)]
     if spec.gpu:
         line += [word for device in Path("/dev").glob("nvidia*") for word in ("--dev-bind", str(device), str(device))]

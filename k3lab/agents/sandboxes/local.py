@@ -141,9 +141,10 @@ def _launch(command: list[str]) -> tuple[socket.socket, subprocess.Popen[bytes]]
         ours, theirs = socket.socketpair()
         _connections.add(ours)
         with theirs:
+            end = theirs.fileno()
             # In a session of its own, since Ctrl-C must leave it alive for the run's last checkpoint.
             return ours, subprocess.Popen(
-                command, stdin=theirs, stdout=theirs, stderr=subprocess.PIPE, env={}, cwd="/", start_new_session=True
+                command, stdin=end, stdout=end, stderr=subprocess.PIPE, env={}, cwd="/", start_new_session=True
             )
     except OSError as error:
         raise SandboxError(f"the sandbox did not start: {error}") from None
