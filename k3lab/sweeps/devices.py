@@ -1,8 +1,8 @@
 """Which trials may run at once, and on which devices."""
 
-import math
 import os
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 
@@ -12,11 +12,16 @@ MOST_PER_GPU = 8  # Processes take turns on a card, so more of them only help wh
 USABLE_MEMORY = 0.9
 
 
+class Claim(NamedTuple):
+    memory_bytes: float
+    most_tenants: float
+
+
 @dataclass
 class Device:
     name: str | None  # As CUDA_VISIBLE_DEVICES spells it. None is the host.
     memory_bytes: float
-    tenants: dict[str, float] = field(default_factory=dict)  # The bytes set aside for each trial.
+    tenants: dict[str, Claim] = field(default_factory=dict)  # By trial.
 
 
 @dataclass
@@ -53,11 +58,11 @@ class Pool:
 
     def take(self, trial: str, needs: Needs, ranks: int = 1) -> list[Device] | None:
         """The emptiest devices with room, or None if the trial must wait. What is idle takes anything."""
-        on_host = ranks * needs.on_host(self.has_gpus)
+        on_host = Claim(ranks * needs.on_host(self.has_gpus), needs.most_on_host)
         if len(self.host.tenants) >= self.most_at_once or not self._has_room(self.host, on_host):
             return None
         # Ranks that take turns with other processes would keep each other waiting.
-        on_gpu = needs.on_device if ranks == 1 else math.inf
+        on_gpu = Claim(needs.on_device, needs.most_on_gpu if ranks == 1 else 1)
         places = self.per_device or MOST_PER_GPU
         free = [gpu for gpu in self.gpus if len(gpu.tenants) < places and self._has_room(gpu, on_gpu)]
         if self.has_gpus and len(free) < ranks:
@@ -72,8 +77,9 @@ class Pool:
         for device in (self.host, *self.gpus):
             device.tenants.pop(trial, None)
 
-    def _has_room(self, device: Device, needed: float) -> bool:
-        if not device.tenants:
-            return True
-        total = needed + sum(device.tenants.values())
-        return total < math.inf if self.per_device else total <= USABLE_MEMORY * device.memory_bytes
+    def _has_room(self, device: Device, claim: Claim) -> bool:
+        claims = [claim, *device.tenants.values()]
+        if len(claims) > min(one.most_tenants for one in claims):
+            return False
+        fits = sum(one.memory_bytes for one in claims) <= USABLE_MEMORY * device.memory_bytes
+        return fits or not device.tenants or bool(self.per_device)

@@ -1,6 +1,5 @@
 """Run a list of trials to their ends on this machine, several at a time."""
 
-import math
 import os
 import re
 import signal
@@ -17,7 +16,6 @@ from k3lab.runs.console import warn
 from k3lab.sweeps.design import Job
 from k3lab.sweeps.devices import Device, Pool
 from k3lab.sweeps.folder import SweepFolder
-from k3lab.sweeps.memory import Needs
 from k3lab.sweeps.outcomes import Launch
 from k3lab.sweeps.processes import start_trial
 
@@ -37,7 +35,7 @@ class _Running:
     devices: list[Device]
     log_start: int
     sharing: int = 1
-    shared_the_host: bool = False
+    sharing_the_host: int = 1
 
 
 def run_here(jobs: list[Job], folder: SweepFolder, pool: Pool, ended: Ended, signals: list[int]) -> None:
@@ -45,14 +43,14 @@ def run_here(jobs: list[Job], folder: SweepFolder, pool: Pool, ended: Ended, sig
     if pool.has_gpus and (most := max(job.devices for job in jobs)) > len(pool.devices):
         raise UserError(f"trainer.devices is {most}, and the number of visible GPUs is {len(pool.devices)}")
     at_once = min(pool.most_at_once, len(jobs))
-    waiting, running, alone, passed_on = list(jobs), list[_Running](), set[str](), 0
+    waiting, running, retried, passed_on = list(jobs), list[_Running](), set[str](), 0
     try:
         while running or (waiting and not signals):
-            while waiting and not signals and (started := _start(waiting[0], folder, pool, at_once, alone)):
+            while waiting and not signals and (started := _start(waiting[0], folder, pool, at_once, retried)):
                 running.append(started)
                 waiting.pop(0)
                 for one in running:
-                    one.shared_the_host |= len(running) > 1
+                    one.sharing_the_host = max(one.sharing_the_host, len(running))
                     one.sharing = max(one.sharing, *(len(device.tenants) for device in one.devices))
                     Launch(one.sharing).write(folder.launch(one.job.trial.name))
             wait([one.process.sentinel for one in running], _POLL_SECONDS)
@@ -66,11 +64,9 @@ def run_here(jobs: list[Job], folder: SweepFolder, pool: Pool, ended: Ended, sig
                 status = 0 if signals else one.process.exitcode
                 output = log_tail(folder.log(name), one.log_start)
                 full = ran_out_of_memory(status, output) if status else None
-                if full and (one.shared_the_host if full == "host" else one.sharing > 1):
-                    warn(f"{name} ran out of memory beside other trials, and will run again with its {full} to itself")
-                    alone.add(name)
-                    needs = Needs(math.inf, math.inf if full == "host" else one.job.needs.beside)
-                    waiting.append(replace(one.job, needs=needs))
+                if full and (again := _with_more_room(one, on_gpu=full == "device" and pool.has_gpus)):
+                    retried.add(name)
+                    waiting.append(again)
                     continue
                 Launch(one.sharing, explain_exit(status, output)).write(folder.launch(name))
                 ended(one.job)
@@ -79,7 +75,17 @@ def run_here(jobs: list[Job], folder: SweepFolder, pool: Pool, ended: Ended, sig
             one.process.terminate()
 
 
-def _start(job: Job, folder: SweepFolder, pool: Pool, at_once: int, alone: set[str]) -> _Running | None:
+def _with_more_room(one: _Running, on_gpu: bool) -> Job | None:
+    """The job of a trial that ran out of memory, for half of the company that it had. None if it had none."""
+    had, needs = one.sharing if on_gpu else one.sharing_the_host, one.job.needs
+    if not (most := had // 2):
+        return None
+    company = f"as one of {most} at most" if most > 1 else "alone"
+    warn(f"{one.job.trial.name} ran out of memory as one of {had} trials, and will run again {company}")
+    return replace(one.job, needs=replace(needs, most_on_gpu=most) if on_gpu else replace(needs, most_on_host=most))
+
+
+def _start(job: Job, folder: SweepFolder, pool: Pool, at_once: int, retried: set[str]) -> _Running | None:
     name = job.trial.name
     devices = pool.take(name, job.needs, job.devices)
     if devices is None:
@@ -92,7 +98,7 @@ def _start(job: Job, folder: SweepFolder, pool: Pool, at_once: int, alone: set[s
         variables["CUDA_VISIBLE_DEVICES"] = ",".join(str(device.name) for device in devices)
     log = folder.log(name)
     log_start = log.stat().st_size if log.exists() else 0
-    sharing = Launch.read(folder.launch(name)).sharing if name not in alone else 1
+    sharing = Launch.read(folder.launch(name)).sharing if name not in retried else 1
     return _Running(job, start_trial(folder.recipe(name), log, variables), devices, log_start, sharing)
 
 

@@ -1,5 +1,6 @@
 """The memory that a trial needs, and what the host has to give."""
 
+import math
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,10 +19,12 @@ WORKER_BYTES = 1 << 28  # A loader's worker is forked, and shares most of its pa
 
 @dataclass(frozen=True)
 class Needs:
-    """Of each of a trial's ranks, in bytes. Infinity asks to be alone."""
+    """Of each of a trial's ranks, in bytes."""
 
     tensors: float  # On its device.
     beside: float = 0  # On the host, whatever the device.
+    most_on_gpu: float = math.inf  # Trials that may run there at once, with this one. Set once it has run out.
+    most_on_host: float = math.inf
 
     @classmethod
     def of(cls, recipe: Recipe, costs: Costs) -> Self:

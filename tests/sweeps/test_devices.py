@@ -1,4 +1,3 @@
-import math
 import signal
 from types import SimpleNamespace
 
@@ -17,10 +16,10 @@ def cards(count, cores=64, per_device=None, host=1000 * GB):
     return Pool([Device(str(index), 80 * GB) for index in range(count)], Device(None, host), cores, per_device)
 
 
-def fill(pool, memory_bytes, count=1, beside=0):
+def fill(pool, memory_bytes, count=1, **needs):
     """Where trials of one size go, until one has to wait."""
     places = []
-    while devices := pool.take(f"{memory_bytes}/{count}/{len(places)}", Needs(memory_bytes, beside), count):
+    while devices := pool.take(f"{memory_bytes}/{count}/{len(places)}", Needs(memory_bytes, **needs), count):
         places.append("".join(device.name or "host" for device in devices))
     return places
 
@@ -35,7 +34,16 @@ def test_small_trials_spread_over_the_cards_and_then_share_them():
 def test_the_user_s_count_replaces_the_estimate():
     assert fill(cards(2, per_device=1), 1 * GB) == ["0", "1"]
     assert fill(cards(1, cores=2, per_device=3), 100 * GB) == ["0"] * 3
-    assert fill(cards(1, per_device=3), math.inf) == ["0"]
+    assert fill(cards(1, per_device=3), 1 * GB, most_on_gpu=1) == ["0"]
+
+
+def test_a_trial_that_needs_less_company_neither_joins_a_crowd_nor_is_joined_by_one():
+    assert fill(cards(2), 1 * GB, most_on_gpu=4) == ["0", "1"] * 4
+    pool = cards(1)
+    pool.take("again", Needs(1 * GB, most_on_gpu=4))
+    assert fill(pool, 1 * GB) == ["0"] * 3
+    pool.release("again")
+    assert fill(pool, 2 * GB, most_on_gpu=3) == []
 
 
 def test_a_trial_of_several_ranks_waits_for_whole_cards_and_keeps_them():
@@ -57,7 +65,7 @@ def test_trials_on_cards_wait_for_the_host_s_memory_too():
     assert fill(cards(2, host=16 * GB), 1 * GB) == ["0", "1"] * 2
     assert fill(cards(2, host=16 * GB), 1 * GB, beside=3 * GB) == ["0", "1"]
     assert fill(cards(8, host=16 * GB), 1 * GB, count=2) == ["01", "23"]
-    assert fill(cards(2, per_device=3), 1 * GB, beside=math.inf) == ["0"]
+    assert fill(cards(2, per_device=3), 1 * GB, most_on_host=1) == ["0"]
     pool = cards(2, host=1 * GB)
     assert fill(pool, 1 * GB) == ["0"]
     pool.release(*pool.host.tenants)

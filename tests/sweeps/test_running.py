@@ -137,10 +137,11 @@ def test_each_arm_is_compared_at_its_own_best_choice(recipe, folder):
 
 
 @pytest.mark.slow
-def test_a_trial_that_ran_out_of_memory_beside_another_runs_again_alone(recipe, folder):
+def test_a_trial_that_ran_out_of_memory_beside_another_runs_again_alone(recipe, folder, capsys):
     greedy = plug("full", "FailOnce", marker=folder.parent / "failed", message="CUDA out of memory")
     assert sweep(recipe, folder, ARMS, greedy, "sweep.seeds=1", "sweep.trials_per_device=2") == 0
     assert [outcome.sharing for outcome in outcomes(folder).values()] == [2, 1]
+    assert "as one of 2 trials, and will run again alone" in "".join(capsys.readouterr())
 
 
 @pytest.mark.slow
