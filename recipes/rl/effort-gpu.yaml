@@ -28,8 +28,8 @@ stages:
     extends: rl/expert
     run.init_from: ${stage:cold_start}
     data.batch_size: 32
-    optim.lr: 5.0e-4
-    trainer.max_steps: 24
+    optim.lr: 4.0e-4
+    trainer.max_steps: 36
     rollouts.tasks: [arithmetic, counting]
     rollouts.efforts: [max]
     rl.tau: 2.0
@@ -52,9 +52,9 @@ stages:
     run.init_from: ${stage:cold_start}
     data.batch_size: 256
     rl.finish_share: 0.6  # A step does not wait for Lookup's long episodes.
-    optim.lr: 8.0e-4
-    optim.lr_by_name: {embed_tokens.weight: 4.0e-3}
-    trainer.max_steps: 100
+    optim.lr: 5.0e-4
+    optim.lr_by_name: {embed_tokens.weight: 3.0e-3}
+    trainer.max_steps: 300
     rl.teachers:
       general_low: {model: "${stage:general_low}", effort: low, tasks: [arithmetic, counting]}
       general_high: {model: "${stage:general_high}", effort: high, tasks: [arithmetic, counting]}

@@ -17,7 +17,7 @@ run:
   threads: 1
 
 data:
-  train: traces:28000
+  train: traces:32000
   val: ${data.train}
   seq_len: 320
   batch_size: 24
@@ -38,5 +38,5 @@ optim:
   final_lr_fraction: 0.02
 
 trainer:
-  max_steps: 1200
+  max_steps: 1500
   log_every_n_steps: 20
