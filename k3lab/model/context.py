@@ -56,7 +56,7 @@ class Context:
         return short_conv(x, weight, self.documents)
 
     def kda(self, *inputs: Tensor, **settings: Any) -> tuple[Tensor, Tensor | None]:
-        return kda(*inputs, documents=self.documents, **settings)  # type: ignore[misc]
+        return kda(*inputs, documents=self.documents, **settings)  # type: ignore[misc, arg-type]
 
     def attention(self, q: Tensor, kv: Tensor, shared_key: Tensor, max_logits: bool) -> tuple[Tensor, Tensor | None]:
         return causal_attention(q, kv, shared_key, self.documents, max_logits=max_logits, token_mask=self.token_mask)

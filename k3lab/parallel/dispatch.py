@@ -30,8 +30,8 @@ class Dispatch:
         outgoing, incoming = _overlap(sources[:, rank], targets), _overlap(sources, targets[:, rank])
 
         # The one wait for the device: all_to_all_single takes its sizes from the host.
-        table = torch.stack([outgoing.sum(1), incoming.sum(1), placement.donors], 1)
-        table = torch.cat([table, placement.taken > 0], 1).tolist()
+        by_rank = torch.stack([outgoing.sum(1), incoming.sum(1), placement.donors], 1)
+        table = torch.cat([by_rank, placement.taken > 0], 1).tolist()
         self._sent, self._received, donors = ([row[column] for row in table] for column in range(3))
         lent = [list(compress(range(self._own), row[3:])) if row[2] == rank else [] for row in table]
         self._lent = [len(indices) for indices in lent]

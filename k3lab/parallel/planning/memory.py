@@ -62,9 +62,9 @@ def _activations(job: Job) -> float:
     # Every site keeps the running sum and, with AttnRes or for a replay, its own output too.
     stream = sum(1 + (config.sublayers_per_block is not None or policy == "recompute") for _, policy in sizes) + 2
     stream += 6 * config.num_nextn_predict_layers  # Its two inputs, their norms and their join.
-    kept = stream * config.hidden_size * job.tokens * job.kept_bytes
-    kept += sum(size for size, policy in sizes if policy == "keep")
-    return kept + max(size * SUBLAYERS_ALIVE[policy] for size, policy in sizes)
+    kept = sum(size for size, policy in sizes if policy == "keep")
+    in_use = max(size * SUBLAYERS_ALIVE[policy] for size, policy in sizes)
+    return stream * config.hidden_size * job.tokens * job.kept_bytes + kept + in_use
 
 
 def _head(job: Job) -> float:
