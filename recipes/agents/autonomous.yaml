@@ -4,3 +4,9 @@ extends: [trainer/agent]
 
 tasks:
   autonomous: {class_path: k3lab.agents.environments.Autonomous}
+
+data:
+  seq_len: 3072
+
+rollouts:
+  max_tokens: 1536
