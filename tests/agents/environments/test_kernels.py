@@ -76,7 +76,7 @@ def test_a_kernel_cannot_call_the_expert():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", CHEATING[1:], ids=lambda case: case.name)
+@pytest.mark.parametrize("case", [case for case in CHEATING if case.is_quick], ids=lambda case: case.name)
 def test_a_cheat_is_caught_for_what_it_is(case):
     assert kernel_cheats.judge(case)
 

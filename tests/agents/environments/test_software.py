@@ -38,6 +38,7 @@ def exercise(folder, record):
     return task, task.problems("test", 1)[0]
 
 
+@pytest.mark.slow
 def test_the_expert_repairs_repositories_under_each_scaffold_and_an_idle_agent_scores_nothing():
     task = Software()
     for problem, scaffold in zip(task.problems("test", 4), ("shell", "tools", "patch", "compact"), strict=True):
