@@ -62,7 +62,7 @@ class Server:
         await runner.setup()
         site = web.SockSite(runner, self._listener, backlog=socket.SOMAXCONN)
         stepping = asyncio.ensure_future(asyncio.to_thread(self._worker.run))
-        stepping.add_done_callback(lambda _: (self._stopping.set(), self._drained.set()))
+        stepping.add_done_callback(self._stop_at_once)
         try:
             await site.start()
             ready()
@@ -82,6 +82,10 @@ class Server:
     def stop(self) -> None:
         """Take no more requests, and let those in flight finish. A second call ends them too."""
         (self._drained if self._stopping.is_set() else self._stopping).set()
+
+    def _stop_at_once(self, ended: object) -> None:
+        self._stopping.set()
+        self._drained.set()
 
     @web.middleware
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:

@@ -34,11 +34,16 @@ AFRESH = "localStorage.clear(); sessionStorage.clear()"
 
 
 def main() -> None:
-    job, visits = json.load(sys.stdin), []
+    job = json.load(sys.stdin)
+    visits: list[Json] = []
 
     def finish() -> None:
         Path(job["output"]).write_text(json.dumps(visits))
         os._exit(0)  # The browser ends with the sandbox, and a hung page would not let it close.
+
+    def give_up() -> None:
+        complain(visits[-1], "the page hangs")
+        finish()
 
     if not (program := next(filter(None, map(shutil.which, PROGRAMS)), None)):
         sys.exit("Chromium is not installed")
@@ -46,7 +51,7 @@ def main() -> None:
         browser = playwright.chromium.launch(executable_path=program, args=["--disable-gpu"], timeout=0)
         for html in job["pages"]:
             visits.append({"errors": [], "elements": {}, "screenshot": "", "trials": []})
-            watchdog = threading.Timer(job["seconds"], lambda: (complain(visits[-1], "the page hangs"), finish()))
+            watchdog = threading.Timer(job["seconds"], give_up)
             try:
                 visit(browser, html, job, visits[-1], watchdog)
             except Error as error:
