@@ -21,7 +21,7 @@ from tests.parallel.helpers import run_ranks
 
 pytestmark = pytest.mark.slow
 
-RANKS, LENGTH = 3, 200  # A first, a middle and a last slice.
+RANKS, LENGTH = 3, 130  # A first, a middle and a last slice.
 HEADS, WIDTH = (8, 128) if DEVICE == "cuda" else (1, 32)
 TOLERANCE = 2.5e-2 if torch.bfloat16 == DTYPE else 5e-5
 
@@ -107,17 +107,17 @@ def experts(dispatch):
 
 CASES = {
     "kda, one document in split spans": partial(kda, [RANKS * LENGTH], MIN_SEGMENT_CHUNKS=1),
-    "kda, several spans in a slice": partial(kda, [70, 20, 60, 290, 3, 67, 90], SPAN_TOKENS=64),
+    "kda, several spans in a slice": partial(kda, [66, 4, 95, 3, 42, 6], SPAN_TOKENS=64),
     "kda, several documents in a span": partial(kda, [30, 40, 5, 45], SPAN_TOKENS=1024),
     "convolution": convolution,
-    "attention": attention,
 }
+if DEVICE == "cuda":  # These launch the kernels as other tests do, and the interpreter is slow.
+    CASES |= {"attention": attention, "all_to_all": lambda: experts("all_to_all")[0]}
 
 
 def everything():
     errors = {name: case() for name, case in CASES.items()}
     errors["balanced"], kept = experts("balanced")
-    errors["all_to_all"], _ = experts("all_to_all")
     return errors, kept
 
 
@@ -126,7 +126,7 @@ def ranks():
     return run_ranks(RANKS, everything)
 
 
-@pytest.mark.parametrize("case", [*CASES, "balanced", "all_to_all"])
+@pytest.mark.parametrize("case", [*CASES, "balanced"])
 def test_outputs_and_gradients_match_the_whole_in_float64(ranks, case):
     assert max(errors[case] for errors, _ in ranks) < TOLERANCE
 

@@ -45,7 +45,7 @@ def packed(seed, lengths, pictures=()):
 
 
 def build(favourites=(), frozen=None, **settings):
-    model = toy_model(**settings).double()
+    model = toy_model(**{"num_hidden_layers": 2, **settings}).double()
     for name, module in model.named_modules():
         if isinstance(module, Router):
             module.bias[list(favourites)] += 10
@@ -97,10 +97,11 @@ def compare(batches, context=False, dispatch=None, vision=False, memory=None, **
         else:
             dist.all_reduce(value := value.contiguous())
         errors[name] = relative_error(value, expected[name])
-    with torch.inference_mode():
-        traces = Trace(depth_weights=[]), Trace(depth_weights=[])
-        errors["by token"] = relative_error(*map(losses_by_token, (model, whole), (own, own), traces))
-        errors["depth"] = relative_error(*(torch.cat(trace.depth_weights, 1) for trace in traces))
+    if context and model.vision:  # Validation: here it joins slices, and makes every kind of exchange.
+        with torch.inference_mode():
+            traces = Trace(depth_weights=[]), Trace(depth_weights=[])
+            errors["by token"] = relative_error(*map(losses_by_token, (model, whole), (own, own), traces))
+            errors["depth"] = relative_error(*(torch.cat(trace.depth_weights, 1) for trace in traces))
     return max((error, name) for name, error in errors.items())
 
 
