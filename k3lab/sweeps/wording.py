@@ -121,12 +121,15 @@ def _ladder_finding(results: Results, ladder: Ladder) -> str:
     baseline, metric = results.manifest.baseline, metric_name(results.manifest.metric)
     exponent = show(ladder.laws[baseline].exponent, intro=_CI)
     clauses = []
-    for arm, (multiplier, _) in ladder.multipliers.items():
-        if multiplier is None:
+    for arm, (middle, top) in ladder.multipliers.items():
+        if middle is None or top is None:
             return f"there is no compute multiplier, since the scaling exponent of {baseline} is {exponent}"
-        doubt = ", so the ladder cannot separate the two" if multiplier.covers(1) else ""
-        needs = f"{baseline} needs {show(multiplier, unit='×', intro=_CI)} the compute of {arm}"
-        clauses.append(f"{needs} to match its {metric} at {ladder.budgets[0]:.1e} FLOPs{doubt}")
+        clause = (
+            f"{baseline} needs {show(middle, unit='×', intro=_CI)} the compute of {arm} to match its {metric} at "
+            f"{ladder.budgets[0]:.1e} FLOPs, and {show(top, unit='×')} at the ladder's top, {ladder.budgets[1]:.1e}"
+        )
+        unclear = [place for place, multiplier in (("middle", middle), ("top", top)) if multiplier.covers(1)]
+        clauses.append(clause + (f", so it cannot separate the two at its {_joined(unclear, 'or')}" if unclear else ""))
     return "; ".join(clauses) or f"the scaling exponent of {metric} is {exponent}"
 
 

@@ -115,6 +115,18 @@ def test_a_ladder_ends_on_the_compute_multiplier(folder, capsys):
     )
 
 
+def test_a_lead_that_is_gone_by_the_top_of_the_ladder_is_not_concluded_from_its_middle(folder):
+    random = np.random.default_rng(0)
+    losses = {
+        (arm, str(size)): 4 * (size / 16) ** -exponent * np.exp(random.normal(0, 0.0005, 3))
+        for arm, exponent in (("old", 0.12), ("new", 0.09))
+        for size in (1, 2, 4, 8, 16)
+    }
+    said = conclusion(results(folder, losses))
+    assert list(map(float, re.findall(r"([\d.]+)×", said))) == pytest.approx([2, 1], abs=0.02)
+    assert said.endswith("cannot separate the two at its top.")
+
+
 def test_two_sizes_are_too_few_for_a_law(folder):
     found = results(folder, {(arm, size): BASE for arm in ("old", "new") for size in "12"})
     assert "A scaling law needs 3 sizes" in " ".join(caveats(found))
