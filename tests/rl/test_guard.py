@@ -1,6 +1,6 @@
-import signal
 import sys
 import threading
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -72,4 +72,4 @@ def test_an_instant_environment_gets_no_thread_and_lets_an_interrupt_through():
     assert instantly(lambda: Step(reward=threading.current_thread() is threading.main_thread())).reward == 1
     assert instantly(sys.exit).kind == "raised"
     with pytest.raises(KeyboardInterrupt):
-        instantly(lambda: signal.raise_signal(signal.SIGINT))
+        instantly(Mock(side_effect=KeyboardInterrupt))
