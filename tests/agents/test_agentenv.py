@@ -1,6 +1,7 @@
 """The real SDK against our own stand-in for the service."""
 
 import gc
+import json
 import random
 import shutil
 
@@ -8,6 +9,7 @@ import pytest
 
 from k3lab.agents.sandboxes import FileError, Limits, LocalSandboxes, Result, SandboxError, SandboxSpec
 from k3lab.agents.sandboxes.agentenv import AgentEnvSandboxes
+from k3lab.cli import main
 from k3lab.errors import UserError
 from tests.agents.agentenv_service import KEY, TEMPLATE, Service
 
@@ -113,3 +115,16 @@ def test_mistakes_are_named(service, monkeypatch):
             AgentEnvSandboxes(**{"url": service.url, "template": TEMPLATE} | settings).check()
     with pytest.raises(UserError, match="needs a GPU"):
         AgentEnvSandboxes(service.url, TEMPLATE).start(SandboxSpec(gpu=True))
+
+
+@pytest.mark.slow
+def test_a_recipe_plays_and_grades_its_episodes_there(service, tmp_path):
+    sandboxes = {
+        "class_path": "k3lab.agents.sandboxes.agentenv.AgentEnvSandboxes",
+        "init_args": {"url": service.url, "template": TEMPLATE},
+    }
+    recipe = {"extends": ["agents/software"], "tasks": {"software": {"init_args": {"sandboxes": sandboxes}}}}
+    (file := tmp_path / "remote.yaml").write_text(json.dumps(recipe))
+    assert main(["rollout", str(file), "policy=expert", "problems=1", f"run.dir={tmp_path / 'run'}"]) == 0
+    assert json.loads((tmp_path / "run" / "summary.json").read_text())["reward"] == 1
+    assert len(service.created) >= 2 and not service.machines
