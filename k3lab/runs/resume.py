@@ -8,7 +8,7 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from k3lab.checkpoints import KEY, RECIPE_KEY, DamagedCheckpointError, checkpoints_in, read_checkpoint
+from k3lab.checkpoints import KEY, RECIPE_KEY, DamagedCheckpointError, checkpoints_in, read_checkpoint, remove
 from k3lab.config.keys import flatten
 from k3lab.config.parse import parse
 from k3lab.config.recipe import load_recipe
@@ -21,10 +21,11 @@ from k3lab.runs.summary import read_summary
 
 # Where a run runs and how it is watched and saved; not what it learns.
 MAY_CHANGE = (
-    *("description", "callbacks", "loggers", "data.num_workers", "data.max_bad_share"),
+    *("description", "callbacks", "loggers", "parallel", "data.num_workers", "data.max_bad_share"),
     *("run.dir", "run.checkpoint_every", "run.checkpoint_minutes", "run.keep_checkpoints"),
     *("run.activation_checkpointing", "run.cuda_graphs", "run.threads"),
-    *("rollouts.max_sequences", "rollouts.cache_tokens", "rollouts.timeout"),
+    *("rollouts.max_sequences", "rollouts.cache_tokens", "rollouts.host_cache_gib", "rollouts.timeout"),
+    "budgets.in_advance",
     *("trainer.accelerator", "trainer.devices", "trainer.num_nodes", "trainer.strategy", "trainer.max_time"),
     *("trainer.log_every_n_steps", "trainer.enable_progress_bar", "trainer.enable_model_summary", "trainer.profiler"),
 )
@@ -111,8 +112,9 @@ def forbidden_changes(old: Recipe, new: Recipe) -> list[str]:
 
 def prepare_to_resume(folder: RunFolder, history: History, recipe: Recipe) -> None:
     for file, damage in history.damaged.items():
-        kept = file.replace(file.with_suffix(".damaged"))
-        warn(f"{damage}\nFalling back on the last good checkpoint. The damaged file is now {kept.name}")
+        remove(kept := file.with_suffix(".damaged"))
+        file.rename(kept)
+        warn(f"{damage}\nFalling back on the last good checkpoint. The damaged one is now {kept.name}")
     folder.summary.unlink(missing_ok=True)
     say("resuming", f"from step {history.step:,} of {recipe.max_steps:,} ({history.checkpoint})")
 

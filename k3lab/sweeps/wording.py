@@ -92,7 +92,25 @@ def _arms_finding(results: Results) -> str:
         clauses[-1] += f", as {metric} changed by {changes(group)}"
     if group := groups[_ONE_SEED]:
         clauses.append(f"{metric} differed from {baseline} by {changes(group)}, which one seed cannot tell from noise")
+    if (others := results.among_others(size)) and not any(gap.is_separated for gap in others.values()):
+        clauses.append("the arms other than the baseline cannot be told apart")
     return where + ("; ".join(clauses) or f"no arm has a finished seed in common with the baseline ({baseline})")
+
+
+def ranking(results: Results, size: str) -> str:
+    """What can be said of the arms beside the baseline, whose means invite a ranking. Empty without two of them."""
+    others, goal = results.among_others(size), results.manifest.goal
+    if not others:
+        return ""
+    leads = []
+    for pair, gap in others.items():
+        if gap.is_separated:
+            winner, loser = pair if verdict(gap, goal) == "better" else pair[::-1]
+            leads.append(f"{winner} is better than {loser} by {show(_size_of(gap.estimate), intro=_CI)}")
+    intro = f"Among the other arms, with a correction for all {math.comb(len(results.arms), 2)} pairs, "
+    if not leads:
+        return intro + "the intervals separate none from another."
+    return f"{intro}{_joined(leads)}." + " The intervals separate no other two." * (len(leads) < len(others))
 
 
 def _size_of(change: Estimate) -> Estimate:
@@ -103,12 +121,15 @@ def _ladder_finding(results: Results, ladder: Ladder) -> str:
     baseline, metric = results.manifest.baseline, metric_name(results.manifest.metric)
     exponent = show(ladder.laws[baseline].exponent, intro=_CI)
     clauses = []
-    for arm, (multiplier, _) in ladder.multipliers.items():
-        if multiplier is None:
+    for arm, (middle, top) in ladder.multipliers.items():
+        if middle is None or top is None:
             return f"there is no compute multiplier, since the scaling exponent of {baseline} is {exponent}"
-        doubt = ", so the ladder cannot separate the two" if multiplier.covers(1) else ""
-        needs = f"{baseline} needs {show(multiplier, unit='×', intro=_CI)} the compute of {arm}"
-        clauses.append(f"{needs} to match its {metric} at {ladder.budgets[0]:.1e} FLOPs{doubt}")
+        clause = (
+            f"{baseline} needs {show(middle, unit='×', intro=_CI)} the compute of {arm} to match its {metric} at "
+            f"{ladder.budgets[0]:.1e} FLOPs, and {show(top, unit='×')} at the ladder's top, {ladder.budgets[1]:.1e}"
+        )
+        unclear = [place for place, multiplier in (("middle", middle), ("top", top)) if multiplier.covers(1)]
+        clauses.append(clause + (f", so it cannot separate the two at its {_joined(unclear, 'or')}" if unclear else ""))
     return "; ".join(clauses) or f"the scaling exponent of {metric} is {exponent}"
 
 

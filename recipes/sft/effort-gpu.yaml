@@ -14,6 +14,7 @@ model:
 
 run:
   cuda_graphs: true
+  threads: 1
 
 data:
   train: traces:32000
@@ -37,5 +38,5 @@ optim:
   final_lr_fraction: 0.02
 
 trainer:
-  max_steps: 3000
+  max_steps: 1500
   log_every_n_steps: 20

@@ -1,5 +1,6 @@
 import sys
 import threading
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -60,3 +61,15 @@ def test_reset_is_guarded_too():
     context = Context([Message("user", ["hi"])])
     assert Guard().reset(Scripted(lambda: context)).result() is context
     assert "must return a Context" in Guard().reset(Scripted(lambda: context.messages)).result().detail
+
+
+def test_an_instant_environment_gets_no_thread_and_lets_an_interrupt_through():
+    def instantly(call):
+        environment = Scripted(call)
+        environment.is_instant = True
+        return Guard().step(environment, REPLY).result()
+
+    assert instantly(lambda: Step(reward=threading.current_thread() is threading.main_thread())).reward == 1
+    assert instantly(sys.exit).kind == "raised"
+    with pytest.raises(KeyboardInterrupt):
+        instantly(Mock(side_effect=KeyboardInterrupt))

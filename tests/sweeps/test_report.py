@@ -8,7 +8,7 @@ import pytest
 from k3lab.cli import main
 from k3lab.sweeps.folder import SweepFolder
 from k3lab.sweeps.results import Results
-from k3lab.sweeps.wording import caveats, conclusion
+from k3lab.sweeps.wording import caveats, conclusion, ranking
 from tests.sweeps.helpers import made_up_sweep
 
 BASE = np.array([4.0, 4.2, 4.4])
@@ -58,6 +58,18 @@ def test_a_lead_that_changes_sign_between_seeds_names_no_winner(folder):
     assert "improved" not in said
 
 
+def test_arms_that_all_beat_the_baseline_are_ranked_only_as_far_as_their_intervals_allow(tmp_path):
+    losses = {("plain", ""): BASE, ("a", ""): BASE - [0.100, 0.101, 0.099], ("b", ""): BASE - [0.103, 0.100, 0.101]}
+    alike = results(tmp_path / "alike", losses)
+    assert conclusion(alike).endswith("with b; the arms other than the baseline cannot be told apart.")
+    assert ranking(alike, "").endswith("all 3 pairs, the intervals separate none from another.")
+
+    unlike = results(tmp_path / "unlike", losses | {("c", ""): BASE - [0.050, 0.050, 0.051]})
+    assert "told apart" not in conclusion(unlike)
+    assert re.findall(r"(\w) is better than (\w) by 0.0", ranking(unlike, "")) == [("a", "c"), ("b", "c")]
+    assert ranking(unlike, "").endswith("no other two.")
+
+
 def test_where_more_is_better_a_lower_value_falls_behind(folder):
     assert "fell behind the baseline (plain) by 0.1000" in conclusion(results(folder, THREE, goal="max"))
 
@@ -101,6 +113,18 @@ def test_a_ladder_ends_on_the_compute_multiplier(folder, capsys):
     assert float(next(csv.DictReader((folder / "scaling.csv").read_text().splitlines()))["exponent"]) == pytest.approx(
         0.06, abs=0.001
     )
+
+
+def test_a_lead_that_is_gone_by_the_top_of_the_ladder_is_not_concluded_from_its_middle(folder):
+    random = np.random.default_rng(0)
+    losses = {
+        (arm, str(size)): 4 * (size / 16) ** -exponent * np.exp(random.normal(0, 0.0005, 3))
+        for arm, exponent in (("old", 0.12), ("new", 0.09))
+        for size in (1, 2, 4, 8, 16)
+    }
+    said = conclusion(results(folder, losses))
+    assert list(map(float, re.findall(r"([\d.]+)×", said))) == pytest.approx([2, 1], abs=0.02)
+    assert said.endswith("cannot separate the two at its top.")
 
 
 def test_two_sizes_are_too_few_for_a_law(folder):
