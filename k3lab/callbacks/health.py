@@ -33,10 +33,10 @@ class Health(Callback):
                 name = f"{index // 2}.{('mixer', 'ffn')[index % 2]}"
                 hook = partial(self._measure, name, module.placement.own_tokens(batch.token_mask))
                 self._hooks.enter_context(sublayer.register_forward_hook(hook))
-            if k3_module(pl_module).replays_graphs:
+            if module.replays_graphs:
                 # A replay calls no hook, and a training pass beside the graph would double the activations' memory.
                 with self._hooks, trainer.precision_plugin.forward_context():
-                    losses_by_token(k3_module(pl_module).model, batch)
+                    losses_by_token(module.model, batch)
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
         self._hooks.close()
