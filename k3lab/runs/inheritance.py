@@ -4,13 +4,13 @@ import json
 import re
 from collections.abc import Iterable, Mapping
 
-from torch import Tensor
-
+from k3lab.checkpoints import Rows
 from k3lab.config.recipe import Draft
 from k3lab.config.schema import Recipe
 from k3lab.datamodules.files import write_atomically
 from k3lab.errors import UserError
-from k3lab.model import K3, ModelConfig
+from k3lab.model import ModelConfig
+from k3lab.model.stored import Weights
 from k3lab.pretrained import read_config
 from k3lab.runs.console import say
 from k3lab.runs.folder import RunFolder
@@ -42,20 +42,18 @@ def resolve(draft: Draft, *, needs_data: bool = True) -> Recipe:
     return draft.resolve(inherited_config(draft), needs_data=needs_data)
 
 
-def load_weights(model: K3, source: Mapping[str, Tensor], origin: str) -> None:
-    """Copy every tensor whose name and shape match, and list the others."""
-    own = model.state_dict()
+def load_weights(own: Mapping[str, Rows], source: Weights, origin: str) -> None:
+    """Copy this rank's rows of every tensor whose name and shape match, and list the others."""
     fresh, reshaped, grown = [], [], []
-    for name, tensor in own.items():
+    for name, rows in own.items():
         theirs = source.get(name)
         if theirs is None:
             fresh.append(name)
-        elif theirs.shape == tensor.shape:
-            tensor.copy_(theirs)
-        elif name in _TABLES and theirs.shape[1:] == tensor.shape[1:]:
-            rows = min(len(theirs), len(tensor))
-            tensor[:rows] = theirs[:rows]
-            grown.append(f"{name} (the first {rows:,} of {len(tensor):,} rows)")
+        elif theirs.shape == rows.shape:
+            rows.fill(theirs)
+        elif name in _TABLES and theirs.shape[1:] == rows.shape[1:]:
+            rows.fill(theirs)
+            grown.append(f"{name} (the first {min(len(theirs), rows.shape[0]):,} of {rows.shape[0]:,} rows)")
         else:
             reshaped.append(name)
     loaded = len(own) - len(fresh) - len(reshaped)

@@ -9,6 +9,8 @@ from k3lab.checkpoints import checkpoints_in
 from k3lab.config.recipe import read_recipe
 from k3lab.datamodules import Tokenizer
 from k3lab.model import K3
+from k3lab.parallel.layout import Layout
+from k3lab.parallel.placement import Placement
 from k3lab.runs.inheritance import load_weights, resolve
 from k3lab.vision import ImageProcessor
 from tests.runs.helpers import NOISY, VISION, callback, fit, steps_saved, weights
@@ -87,7 +89,7 @@ def test_tensors_of_another_shape_are_listed_and_tables_keep_their_rows(recipe, 
     source = k3lab.load(reference).state_dict()
     changes = ["model.vocab_size=300", "model.intermediate_size=8", "model.num_hidden_layers=1"]
     model = K3(read_recipe(recipe, [*changes, "model.attn_res_num_blocks=1"]).resolve().model)
-    load_weights(model, source, "the source")
+    load_weights(Placement(model, Layout()).state(), source, "the source")
 
     torch.testing.assert_close(model.embed_tokens.weight[:280], source["embed_tokens.weight"])
     reshaped, _, unused = capsys.readouterr().out.partition("shape differs:")[2].partition("not used:")
