@@ -75,8 +75,8 @@ class Throughput(Callback):
     def _figures(self) -> dict[str, float]:
         seconds = self._working + self._waiting
         padding = torch.cat(self._padding).tolist()  # Each row's is a document of its own.
-        flops = self._flops - sum(length * self._count_flops.per_token(length) for length in padding)
-        flops /= self._ranks_to_a_batch
+        of_padding = sum(length * self._count_flops.per_token(length) for length in padding)
+        flops = (self._flops - of_padding) / self._ranks_to_a_batch
         figures = {
             "throughput/tokens_per_s": self._tokens / seconds,
             "throughput/tflops": flops / seconds / 1e12,

@@ -34,4 +34,6 @@ class Mesh:
 
 def _own_group(groups: torch.Tensor) -> dist.ProcessGroup:
     """Make a group of each row of ranks."""
-    return dist.new_subgroups_by_enumeration(groups.tolist())[0]
+    own, _ = dist.new_subgroups_by_enumeration(groups.tolist())
+    assert isinstance(own, dist.ProcessGroup)
+    return own
