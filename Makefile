@@ -26,7 +26,8 @@ test-slow: install
 
 # With a GPU, these run the kernels in bfloat16 and not in Triton's interpreter.
 test-gpu: install
-	$(BIN)/python -m pytest tests/ops tests/vision tests/inference tests/modules/test_kernels.py
+	$(BIN)/python -m pytest tests/ops tests/vision tests/inference tests/modules/test_kernels.py \
+		tests/modules/test_cuda_graphs.py tests/parallel/test_kernels_across_ranks.py tests/parallel/test_shared_card.py
 
 lint: install
 	$(BIN)/ruff check .

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from k3lab.callbacks.common import ends_step, k3_module
 from k3lab.datamodules import Batch
+from k3lab.inference.modes import evaluating
 from k3lab.modules.objective import losses_by_token
 
 
@@ -35,7 +36,8 @@ class Health(Callback):
                 self._hooks.enter_context(sublayer.register_forward_hook(hook))
             if module.replays_graphs:
                 # A replay calls no hook, and a training pass beside the graph would double the activations' memory.
-                with self._hooks, trainer.precision_plugin.forward_context():
+                unchanging = evaluating(module.model, torch.float32, module.device)  # A timm tower may keep statistics.
+                with self._hooks, unchanging, trainer.precision_plugin.forward_context():
                     losses_by_token(module.model, batch)
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
