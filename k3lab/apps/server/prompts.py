@@ -4,6 +4,7 @@ import base64
 import re
 import secrets
 from dataclasses import dataclass
+from typing import Any
 
 from k3lab.apps.server.errors import ApiError
 from k3lab.apps.server.schema import EFFORTS, ChatMessage, ChatRequest, ImagePart, TextPart, read_request
@@ -47,8 +48,8 @@ class Prompter:
         may_call = request.tool_choice != "none"
         try:
             messages = [_message(message) for message in request.messages]
-            self._check_sizes(messages)
-            tools = request.tools if may_call else ()
+            tools = request.tools if may_call else []
+            self._check_sizes(messages, tools)
             prompt = encode_chat(self.tokenizer, self.processor, messages, tools=tools, effort=effort)
         except (DataError, ImageError) as error:
             raise ApiError(400, "invalid_request", f"messages: {str(error)[:300]}", "messages") from None
@@ -62,7 +63,7 @@ class Prompter:
             streams_usage=request.stream_options.include_usage,
         )
 
-    def _check_sizes(self, messages: list[Message]) -> None:
+    def _check_sizes(self, messages: list[Message], tools: list[dict[str, Any]]) -> None:
         parts = [part for message in messages for part in message.content]
         pictures = [part for part in parts if isinstance(part, Media)]
         if len(pictures) > MAX_PICTURES:
@@ -70,7 +71,8 @@ class Prompter:
         pixels = sum(width * height for width, height in (image_size(picture.data) for picture in pictures))
         if pixels > MAX_PIXELS:
             raise ApiError(413, "too_large", f"a request's pictures may have {MAX_PIXELS:,} pixels, not {pixels:,}")
-        characters = sum(len(part) for part in parts if isinstance(part, str))
+        calls = [[call.name, call.arguments] for message in messages for call in message.tool_calls]
+        characters = _characters([parts, [message.reasoning for message in messages], calls, tools])
         if (fewest := characters // int(self.tokenizer.token_bytes.max())) > self.context:
             raise self._too_long(f"the messages have at least {fewest:,} tokens")
 
@@ -88,6 +90,15 @@ class Prompter:
 
     def _too_long(self, fact: str) -> ApiError:
         return ApiError(400, "context_length_exceeded", f"{fact}, but the context holds {self.context:,}", "messages")
+
+
+def _characters(value: object) -> int:
+    """In all the text within lists and dicts."""
+    if isinstance(value, dict):
+        return _characters([*value, *value.values()])
+    if isinstance(value, list):
+        return sum(map(_characters, value))
+    return len(value) if isinstance(value, str) else 0
 
 
 def _message(message: ChatMessage) -> Message:

@@ -1,9 +1,12 @@
+import json
 import socket
 from dataclasses import replace
 
 import openai
 import pytest
 
+from k3lab.apps.server.errors import ApiError
+from k3lab.apps.server.prompts import Prompter
 from k3lab.cli import main
 from k3lab.inference import Engine
 from k3lab.model import K3
@@ -69,6 +72,24 @@ def test_no_url_is_fetched_and_no_file_opened(server, tmp_path):
         bait.setblocking(False)
         with pytest.raises(BlockingIOError):
             bait.accept()
+
+
+LONG = "?" * 10**5
+LONG_CALL = {"function": {"name": "add", "arguments": json.dumps({"a": [LONG]})}}
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"tools": [{"type": "function", "function": {"name": "add", "description": LONG}}]},
+        {"messages": [{"role": "assistant", "content": "", "reasoning": LONG}]},
+        {"messages": [{"role": "assistant", "tool_calls": [LONG_CALL]}]},
+    ],
+    ids=["tools", "reasoning", "arguments"],
+)
+def test_long_text_anywhere_is_refused_before_it_is_encoded(changes):
+    with pytest.raises(ApiError, match="have at least"):
+        Prompter(TOKENIZER, None, 100, 1, None).order(json.dumps(ASK | changes).encode())
 
 
 def test_a_web_page_is_refused_however_it_asks(server):
