@@ -36,6 +36,7 @@ LAYOUTS = {
         shard=2, expert=2, context=2, dispatch="all_to_all", memory=MEMORY
     ),
 }
+KERNELS = {"kda", "short_conv", "attention", "attn_res", "route", "place_experts", "routed_experts", "cross_entropy"}
 # On CUDA Muon works in bfloat16 whatever the precision, so only the first step's gradients can be exact.
 LIMITS = {
     "64-true": {"first gradients": 1e-8, "losses": 5e-3, "change of weights": 0.1},
@@ -81,9 +82,10 @@ def compare_layouts(device, folder, precision, layouts):
         dist.all_gather_object(by_rank, rows)
         errors = errors_between((figures, assembled(by_rank)), reference, initial)
         passed &= report(f"{dist.get_backend()}, {precision}, {name}", errors, LIMITS[precision])
-    if dist.get_rank() == 0:
-        kernels = [name for name, paths in paths_taken().items() if all(path.backend == "triton" for path in paths)]
-        print(f"     {dist.get_backend()}, {precision}: Triton ran {', '.join(kernels) or 'nothing'}", flush=True)
+    if device == "cuda" and precision == "bf16-mixed":
+        ran = {name for name, paths in paths_taken().items() if all(path.backend == "triton" for path in paths)}
+        missing = sorted((KERNELS | paths_taken().keys()) - ran)
+        passed &= report(f"operations that did not run on Triton {missing}", {"count": len(missing)}, {"count": 1})
     return passed
 
 

@@ -2,6 +2,8 @@
 
 import os
 from dataclasses import replace
+from functools import cache
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -13,8 +15,8 @@ from k3lab.callbacks import Health, ShuffledImages
 from k3lab.model import K3
 from k3lab.modules import VisionLanguageModule
 from k3lab.optim import OptimConfig
+from k3lab.parallel import memory
 from k3lab.parallel.layout import Layout
-from k3lab.parallel.memory import apply_memory_policies
 from k3lab.parallel.strategy import ShardedStrategy
 from tests.model.helpers import VISION, toy_model
 from tests.modules.helpers import quiet_trainer, row, same
@@ -73,7 +75,7 @@ def train(parallel=None, settings=TOY, optim=None, precision="64-true", accelera
     optim = optim or OptimConfig(qk_clip_threshold=0.5, max_grad_norm=0.5)
     module, record = VisionLanguageModule(model, optim, activation_checkpointing=recompute), Record()
     if parallel:
-        apply_memory_policies(model, parallel.memory)
+        memory.apply_memory_policies(model, parallel.memory)
     batches, validation = (
         DataLoader(every[rank // layout.context :: layout.data], batch_size=None, collate_fn=same)
         for every in (BATCHES, VALIDATION)
@@ -87,12 +89,16 @@ def train(parallel=None, settings=TOY, optim=None, precision="64-true", accelera
         callbacks=[Health(), ShuffledImages(), record],
         **arguments,
     )
-    trainer.fit(module, batches, validation)
+    with mock.patch.object(memory, "SMALLEST_OFFLOAD", 1):  # Or a toy's tensors would all stay.
+        trainer.fit(module, batches, validation)
     return record.figures, record.tensors
 
 
 def train_each(cases):
-    return {name: train(**case) for name, case in cases.items()}
+    """The cases share their process groups, each of which has a thread that polls for as long as the process lives."""
+    make = cache(dist.new_subgroups_by_enumeration)
+    with mock.patch.object(dist, "new_subgroups_by_enumeration", lambda groups: make(tuple(map(tuple, groups)))):
+        return {name: train(**case) for name, case in cases.items()}
 
 
 def assembled(by_rank):
