@@ -36,12 +36,18 @@ def write_code(folder: Path, size: int) -> None:
 
 
 def write_facts(folder: Path, data: PackedDataModule, tokens: int) -> None:
-    filler, random, seq_len = filler_from(data, "train"), Random(0), data.config.seq_len
+    """Texts of a whole row, a half, a quarter and so on get equal shares: recall is first learnt on short ones."""
+    filler, random = filler_from(data, "train"), Random(0)
+    longest = data.config.seq_len - 16  # Room for BOS and EOS, and for text that is encoded otherwise the second time.
+    halvings = range((longest // (4 * FACT_TOKENS)).bit_length())
+    weights = [2**halving for halving in halvings]
+    count = tokens * sum(weights) // (longest * len(halvings)) + 1
     with ShardWriter(folder, "train", max_samples=1000) as writer:
-        for index in range(tokens // seq_len + 1):
-            length = seq_len - 16  # Room for BOS and EOS, and for text that is encoded otherwise the second time.
-            most = length // (2 * FACT_TOKENS)
-            ids, _ = haystack(data.tokenizer, filler, length, random.randint(max(1, most // 2), most), random)
+        for index, halving in enumerate(random.choices(halvings, weights, k=count)):
+            most = (longest >> halving) // (2 * FACT_TOKENS)
+            ids, _ = haystack(
+                data.tokenizer, filler, longest >> halving, random.randint(most - most // 4, most), random
+            )
             writer.write(f"{index:06d}", Sample([data.tokenizer.decode(ids)]).to_files())
 
 
@@ -63,7 +69,7 @@ def main(folder: Path, overrides: list[str]) -> None:
         write_facts(folder / "facts", data, tokens)
     sources = f"data.train={{code: {{shards: {folder}/train}}, facts: {{shards: {folder}/facts}}}}"
     fit("pretrain/tiny", *model, sources, f"data.tokenizer={folder}/tokenizer.json", f"run.dir={folder}/model")
-    draft = [*rows, "data.batch_size=4", "data.num_workers=2", "trainer.max_steps=200", *overrides]
+    draft = [*rows, "data.batch_size=4", "data.num_workers=2", "trainer.max_steps=150", *overrides]
     fit("draft/tune", *draft, f"data.train={folder}/train", f"run.init_from={folder}/model", f"run.dir={folder}/draft")
 
 

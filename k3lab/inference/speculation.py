@@ -70,10 +70,8 @@ class Speculator(Decoder):
         embedding = self._embed(torch.cat([tokens[:, None], drafts], 1))
         logits, features, projected = self._verify(embedding, rows)
         # The draft made these rows from its own guesses at the features.
-        self.draft.remember(
-            *(x.flatten(0, 1) for x in (features[:, :-1], embedding[:, 1:])),
-            *(self.cache, positions[:, 1:].flatten(), places[:, 1:].flatten()),
-        )
+        before, own = features[:, :-1].flatten(0, 1), embedding[:, 1:].flatten(0, 1)
+        self.draft.remember(before, own, self.cache, positions[:, 1:].flatten(), places[:, 1:].flatten())
         verdicts = settings[:, fed:, 3]
         settled = sampling.settle(drafts, draft_logits, logits, self.banned, settings[:, 0], verdicts, truncate)
         return *settled, features, *projected

@@ -52,7 +52,8 @@ def attend_to_span(q: Tensor, kv: Tensor, shared_key: Tensor, causal: bool) -> P
 
         return span_kernel.attend_to_span(q, k, shared_key, v, causal)
     k = torch.cat([k, shared_key[:, None].expand(-1, heads, -1)], -1)
-    out, log_sums = (_fused if q.is_cpu else _plain)(*(x.transpose(0, 1) for x in (q, k, v)), causal, scale)
+    q, k, v = (x.transpose(0, 1) for x in (q, k, v))
+    out, log_sums = (_fused if q.is_cpu else _plain)(q, k, v, causal, scale)
     return widened(out).transpose(0, 1)[None], log_sums.T[None]
 
 
