@@ -96,8 +96,8 @@ def main(recipe: str, prefix: int, new: int, longest: int) -> None:
     config = replace(k3lab.load_recipe(recipe).model, vision_config=None, media_placeholder_token_id=None)
     with torch.device(DEVICE):
         model = K3(replace(config, max_position_embeddings=2**31)).to(DTYPE).eval()
-        calm(model)
-        balance(model, torch.randint(config.vocab_size, (4, 1024)))
+    calm(model)
+    balance(model, torch.randint(config.vocab_size, (4, 1024), device=DEVICE))
     name = torch.cuda.get_device_name() if DEVICE == "cuda" else f"CPU, {torch.get_num_threads()} threads"
     print(f"{name}, torch {torch.__version__}: {recipe}, {count_parameters(model).total:,} parameters in {DTYPE}")
     if prefix:

@@ -35,7 +35,7 @@ class Documents:
 
     @classmethod
     def from_lengths(cls, lengths: Sequence[int], device: torch.device | str = "cpu") -> Self:
-        return cls(F.pad(torch.tensor(lengths).cumsum(0), (1, 0)), torch.device(device))
+        return cls(F.pad(torch.tensor(lengths, device="cpu").cumsum(0), (1, 0)), torch.device(device))
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -44,7 +44,7 @@ class Documents:
     def positions(self) -> Tensor:
         """[tokens] int32 on the device: each token's index within its document."""
         starts = self.offsets[:-1].repeat_interleave(self.lengths)
-        return self.to_device((torch.arange(self.num_tokens) - starts).int())
+        return self.to_device((torch.arange(self.num_tokens, device="cpu") - starts).int())
 
     def to_device(self, table: Tensor) -> Tensor:
         """Send a table made on the host without waiting for the device."""
