@@ -53,7 +53,7 @@ class K3(nn.Module):
         self._check_input(input_ids, cache)
         rows, length = input_ids.shape
         ids = input_ids.flatten()
-        offsets = torch.arange(rows + 1) * length if document_offsets is None else document_offsets.cpu()
+        offsets = torch.arange(rows + 1, device="cpu") * length if document_offsets is None else document_offsets.cpu()
         if offsets[-1] != len(ids):
             raise ModelError(f"document_offsets end at {int(offsets[-1])}, but input_ids hold {len(ids)} tokens")
         if attention_mask is not None:

@@ -26,6 +26,14 @@ def test_any_split_of_a_sequence_gives_the_same_logits(settings):
     assert_close(torch.cat(pieces, dim=1), model(ids).logits)
 
 
+def test_the_default_device_is_not_where_tables_are_planned():
+    model, ids, cache = toy_model().double(), random_ids(2, 30), Cache()
+    with torch.device("meta"):
+        whole, pieces = model(ids).logits, [model(piece, cache=cache).logits for piece in ids.split([20, 9, 1], dim=1)]
+    assert_close(whole, model(ids).logits)
+    assert_close(torch.cat(pieces, dim=1), whole)
+
+
 @every_variant
 def test_every_trainable_parameter_gets_a_gradient(settings):
     model = toy_model(**settings)

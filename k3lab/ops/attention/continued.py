@@ -51,12 +51,14 @@ def _visible(batch: Batch) -> Tensor:
 def _batches(new: Documents, whole: Documents) -> list[Batch]:
     sizes = torch.stack([new.lengths, whole.lengths], 1).clamp_min(SHORTEST_BATCH).double().log2().ceil().long()
     alone = new.lengths * whole.lengths > LARGEST_MASK
-    kinds = torch.where(alone, -1 - torch.arange(len(new)), sizes[:, 0] * 64 + sizes[:, 1])
+    kinds = torch.where(alone, -1 - torch.arange(len(new), device="cpu"), sizes[:, 0] * 64 + sizes[:, 1])
     batches = []
     for kind in kinds.unique():
         members = kinds == kind
         counts, totals = new.lengths[members, None], whole.lengths[members, None]
-        queries, keys = (torch.arange(int(lengths.max())).minimum(lengths - 1) for lengths in (counts, totals))
+        queries, keys = (
+            torch.arange(int(lengths.max()), device="cpu").minimum(lengths - 1) for lengths in (counts, totals)
+        )
         tables = new.offsets[:-1][members, None] + queries, whole.offsets[:-1][members, None] + keys
         batches.append(Batch(*map(new.to_device, (*tables, totals - counts + queries))))
     return batches

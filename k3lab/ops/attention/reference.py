@@ -27,7 +27,7 @@ def batch_by_length(documents: Documents) -> Batches:
     for size_class in size_classes.unique():
         members = size_classes == size_class
         starts, lengths = documents.offsets[:-1][members, None], documents.lengths[members, None]
-        positions = torch.arange(int(lengths.max()))
+        positions = torch.arange(int(lengths.max()), device="cpu")
         shapes.append((len(starts), len(positions)))
         tokens.append((starts + positions.minimum(lengths - 1)).flatten())
         is_real.append((positions < lengths).flatten())

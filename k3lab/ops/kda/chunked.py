@@ -29,7 +29,7 @@ def _schedule(documents: Documents) -> Schedule:
     rank = longest_first.argsort()
     per_step = len(documents) - chunks.bincount().cumsum(0)[:-1]
     owner = torch.repeat_interleave(documents.lengths)
-    position = torch.arange(documents.num_tokens) - documents.offsets[owner]
+    position = torch.arange(documents.num_tokens, device="cpu") - documents.offsets[owner]
     chunk = (per_step.cumsum(0) - per_step)[position // CHUNK] + rank[owner]
     slots = chunk * CHUNK + position % CHUNK
     return Schedule(
