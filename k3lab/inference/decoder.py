@@ -29,7 +29,7 @@ class Decoder:
         self.model, self.cache, self.banned, self.dtype, self.device = model, cache, banned, dtype, banned.device
         self._may_capture = cuda_graphs and can_capture(self.device)
         self._graphs: dict[Bucket, Graph] = {}
-        self._capacity = cache.capacity
+        self._moves = cache.moves
         self._steps: list[Step | None] = []
         self._depth: DepthStep
         self._addresses: list[int] = []
@@ -72,8 +72,8 @@ class Decoder:
         return self._forward(on_device[0], on_device[1], on_device[2], truncate, context)
 
     def _graph(self, bucket: Bucket) -> Graph:
-        if self.cache.capacity != self._capacity:
-            self._capacity = self.cache.capacity
+        if self.cache.moves != self._moves:
+            self._moves = self.cache.moves
             self._graphs.clear()
         if not self._graphs:
             self._recorder = Recorder(self.device)  # The last one's memory went with its graphs.

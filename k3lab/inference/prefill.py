@@ -17,6 +17,7 @@ from k3lab.ops.rms_norm.reference import widened
 from k3lab.vision import ImageProcessor
 
 LOGITS_AT_ONCE = 2**24
+PATCHES_AT_ONCE = 2**15
 
 
 class Score(NamedTuple):
@@ -173,7 +174,7 @@ class Prefiller:
             yield batch
 
     def _encode_pictures(self, feeds: list[Feed], device: torch.device) -> None:
-        """In one pass for all, leaving out the pictures that are in the cache already."""
+        """Together, leaving out the pictures that are in the cache already."""
         owners, patches, grids = [], [], []
         for feed in feeds:
             ids, own_patches, own_grids = feed.sequence
@@ -184,13 +185,18 @@ class Prefiller:
                     patches.append(own_patches[int(own_grids[~new].prod(1).sum()) :])
                     grids.append(own_grids[new])
         if owners:
-            assert self.image_processor is not None and self.model.vision is not None
-            features = self.model.vision(
-                self.image_processor.normalize(torch.cat(patches).to(device)), torch.cat(grids)
-            )
+            features = torch.cat(list(self._features(torch.cat(patches), torch.cat(grids), device)))
             counts = [int(self._image_tokens(grid).sum()) for grid in grids]
             for (feed, skipped), own in zip(owners, features.split(counts), strict=True):
                 feed.features = own[skipped:]
+
+    def _features(self, patches: Tensor, grids: Tensor, device: torch.device) -> Iterator[Tensor]:
+        """In passes of whole pictures, so that the encoder's memory does not grow with their number."""
+        assert self.image_processor is not None and self.model.vision is not None
+        sizes = grids.prod(1)
+        passes = grids.split(((sizes.cumsum(0) - sizes) // PATCHES_AT_ONCE).unique(return_counts=True)[1].tolist())
+        for own_grids, own in zip(passes, patches.split([int(part.prod(1).sum()) for part in passes]), strict=True):
+            yield self.model.vision(self.image_processor.normalize(own.to(device)), own_grids)
 
     def _image_tokens(self, grids: Tensor) -> Tensor:
         assert self.model.config.vision_config is not None

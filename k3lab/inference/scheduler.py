@@ -66,7 +66,11 @@ class Scheduler:
         """Without those that only checkpoints hold, which make way."""
         if not self.prefixes:
             return self.cache.max_pages - self.cache.free_pages
-        return self.cache.count_pages([*self.running.values(), *(request.slot for request in self._admitted)])
+        return self.cache.count_pages(self._slots_in_use)
+
+    @property
+    def _slots_in_use(self) -> list[int]:
+        return [*self.running.values(), *(request.slot for request in self._admitted)]
 
     def add(self, sequence: Encoded, members: list[Generation], first: bool = False) -> None:
         for start in range(0, len(members), self.max_sequences):
@@ -78,9 +82,13 @@ class Scheduler:
         """It has finished, or is cancelled."""
         if request := self.waiting.pop(generation, None):
             request.members.remove(generation)
-            if not request.members and request in self._admitted:
+            if request.members:
+                return
+            if request in self._admitted:
                 self._admitted.remove(request)
                 self._vacate(request.slot, request.prefix if request.keep else None)
+            else:
+                self._queue.remove(request)
         else:
             name = self._whole_name(generation)
             self._vacate(self.running.pop(generation), name if generation.keep else None)
@@ -146,8 +154,6 @@ class Scheduler:
             generation.cached_tokens = request.cached or 0
 
     def _admit(self, seats: int) -> bool:
-        while self._queue and not self._queue[0].members:
-            self._queue.popleft()
         if not self._queue or len(self._queue[0].members) > seats:
             return False
         request, others = self._queue[0], self.max_sequences - seats
@@ -174,7 +180,17 @@ class Scheduler:
         pages, slots = pages_for(len(request.sequence.ids)) + spare, 1
         if hit and hit.slot is not None:
             pages, slots = (pages - hit.length // PAGE, 1) if copies else (pages - pages_for(hit.length), 0)
+        staying = self._slots_in_use
+        may_wait = copies or bool(staying)
+        staying += [hit.slot] if hit and hit.slot is not None else []
+        if may_wait and not self._could_free(pages, slots, staying):
+            return False  # Evicting every checkpoint would not help.
         return self.prefixes.make_room(pages, slots, pinned=hit)
+
+    def _could_free(self, pages: int, slots: int, staying: list[int]) -> bool:
+        cache = self.cache
+        has_pages = pages <= cache.free_pages or pages <= cache.max_pages - cache.count_pages(staying)
+        return has_pages and slots <= cache.max_slots - len(staying)
 
     def _stops(self, prefix: Prefix, fed: int) -> list[int]:
         """The last hash boundary; boundaries at doubling distances before it; and where it leaves a known sequence."""

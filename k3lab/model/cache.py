@@ -36,10 +36,11 @@ class Cache:
         self._spare_pages: list[int] = []
         self._states: dict[Hashable, Tensor] = {}
         self._rows: dict[Hashable, Tensor] = {}
+        self.moves = 0  # How often pools have moved in memory. A move that ran out of it half-way counts.
 
     @property
     def capacity(self) -> tuple[int, int]:
-        """Slots and pages allocated. The pools move in memory when this changes, and only then."""
+        """Slots and pages allocated."""
         return len(self.lengths), len(self._users)
 
     @property
@@ -83,7 +84,7 @@ class Cache:
             if old > self.max_slots:
                 raise ModelError(f"the cache is full: all {self.max_slots} slots of it are in use")
             new = min(1 + self.max_slots, max(2, 2 * old - 1))
-            _grow(self._states, new)
+            self._grow(self._states, new)
             self.lengths, self._held = np.pad(self.lengths, (0, new - old)), np.pad(self._held, (0, new - old))
             self.table = np.pad(self.table, ((0, new - old), (0, 0)))
             self._spare_slots = list(range(new - 1, old - 1, -1))
@@ -124,7 +125,7 @@ class Cache:
         if (lacking := wanted - held - len(self._spare_pages)) > 0:
             old = len(self._users)
             new = 1 + min(self.max_pages, max(FIRST_PAGES, 1 << (old + lacking - 2).bit_length()))
-            _grow(self._rows, new)
+            self._grow(self._rows, new)
             self._users = np.pad(self._users, (0, new - old))
             self._spare_pages[:0] = range(new - 1, old - 1, -1)
         if wanted > self.table.shape[1]:
@@ -195,11 +196,11 @@ class Cache:
         self._users[pages] += 1
         self.reserve(slot, length)
 
-
-def _grow(pools: dict[Hashable, Tensor], size: int) -> None:
-    for owner, pool in pools.items():
-        pools[owner] = pool.new_zeros(size, *pool.shape[1:])
-        pools[owner][: len(pool)] = pool[:size]
+    def _grow(self, pools: dict[Hashable, Tensor], size: int) -> None:
+        self.moves += 1
+        for owner, pool in pools.items():
+            pools[owner] = pool.new_zeros(size, *pool.shape[1:])
+            pools[owner][: len(pool)] = pool[:size]
 
 
 def _copy(pools: dict[Hashable, Tensor], sources: list[int], targets: list[int]) -> None:

@@ -67,6 +67,16 @@ def test_chunks_may_cut_through_pictures_and_clips(settings):
     assert_as_in_one_pass(engine, engine.generate(prompts, warm(3)), 1e-4)
 
 
+def test_many_pictures_are_encoded_a_few_at_a_time(seeing, monkeypatch):
+    monkeypatch.setattr("k3lab.inference.prefill.PATCHES_AT_ONCE", 10)
+    engine, passes = engine_for(seeing), []
+    seeing.vision.register_forward_pre_hook(lambda _, inputs: passes.append(len(inputs[0])))
+    prompts = [picture().then(picture(2, 4)).then(picture(4, 4)), text(2).then(picture()).then(picture())]
+    generations = engine.generate(prompts, Sampling(2, 1.0))
+    assert passes == [12, 16, 4, 4]
+    assert_as_in_one_pass(engine, generations, 1e-4)
+
+
 def test_long_sequences_are_attended_to_apart_from_short_ones(model, monkeypatch):
     monkeypatch.setattr("k3lab.ops.attention.continued.LARGEST_MASK", 1000)
     monkeypatch.setattr("k3lab.ops.decode.reference.VALUES_AT_ONCE", 3 * 32 * 14)  # Three pages.

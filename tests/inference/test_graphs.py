@@ -95,6 +95,27 @@ def test_replays_follow_the_batch_as_it_changes_and_the_cache_as_it_moves(captur
     assert 3 < len(captures) < 8  # Of 14 steps.
 
 
+def test_graphs_do_not_outlive_pools_that_moved_before_memory_ran_out(captures, monkeypatch):
+    engine, new_zeros = engine_for(toy_model().double()), torch.Tensor.new_zeros
+    first = engine.submit(text(5), *samplings(9))
+    engine.step(), engine.step()
+    second, grown = engine.submit(text(5), *samplings(9)), []
+
+    def fails_once_one_has_grown(pool, *shape):
+        if any(pool is states for states in engine._scheduler.cache._states.values()):
+            grown.append(pool)
+            if len(grown) > 1:
+                raise torch.OutOfMemoryError
+        return new_zeros(pool, *shape)
+
+    with monkeypatch.context() as patch, pytest.raises(torch.OutOfMemoryError):
+        patch.setattr(torch.Tensor, "new_zeros", fails_once_one_has_grown)
+        engine.step()
+    engine.cancel(second)
+    finish(engine)
+    assert_as_in_one_pass(engine, [first])
+
+
 def test_a_round_of_speculation_is_one_graph(captures):
     engine = engine_for(toy_model(**DRAFT).double(), draft_tokens=2)
     for _ in range(2):

@@ -94,6 +94,19 @@ def test_what_is_evicted_comes_back_from_cpu_memory_if_it_fitted(model, small_bl
     assert cached(engine, prompt, text(300), prompt) == [0, 0, found]
 
 
+def test_a_prompt_that_has_to_wait_anyway_evicts_nothing(model):
+    engine, prompt = engine_for(model, prefix_cache=True, cache_tokens=384), text(70)
+    cached(engine, prompt)
+    engine.submit(text(130), Sampling(5, 1.0))
+    engine.step()
+    too_long = engine.submit(text(300), WARM)
+    engine.step()
+    assert engine.waiting == 1
+    engine.cancel(too_long)
+    assert not engine._scheduler._queue
+    assert cached(engine, prompt) == [64]
+
+
 def test_checkpoints_in_cpu_memory_share_their_physical_blocks(model, small_blocks):
     engine, prompt = engine_for(model, prefix_cache=True, cache_tokens=320, host_cache_bytes=2**20), text(270)
     engine.generate([prompt], WARM)
