@@ -71,11 +71,15 @@ class RolloutFolder:
         write_atomically(self.summary, json.dumps(summary, indent=2) + "\n")
 
     def _is_complete(self) -> bool:
-        return self.summary.exists() and not json.loads(self.summary.read_text())["lost"]
+        """Under another `min_reward`, its episodes are to be sorted anew and not played again."""
+        if not self.summary.exists():
+            return False
+        summary = json.loads(self.summary.read_text())
+        return not summary["lost"] and summary["min_reward"] == self.settings.min_reward
 
 
 def _what_is_played(settings: Settings) -> str:
-    """Less the settings that one would change to get lost episodes through."""
+    """Less what only sorts the episodes, and what one would change to get lost ones through."""
     plain = to_plain(settings)
     del plain["workers"], plain["min_reward"], plain["endpoint"]["timeout"], plain["endpoint"]["retries"]
     return json.dumps(plain, indent=2) + "\n"

@@ -74,7 +74,8 @@ def _report(settings: Settings, folder: RolloutFolder, outcomes: Sequence[Outcom
     good = [o for o in outcomes if o.reward >= settings.min_reward and not (o.lost or o.cut_off)]
     conversations = folder.write_shards(good)
     write_atomically(folder.page, page(f"{', '.join(summary['tasks'])}: {policy}", rows, outcomes))
-    summary |= {"policy": policy, "split": settings.split, "conversations": conversations, "seconds": round(seconds, 1)}
+    summary |= {"policy": policy, "split": settings.split, "min_reward": settings.min_reward}
+    summary |= {"conversations": conversations, "seconds": round(seconds, 1)}
     folder.write_summary(summary)
 
     shown = Table(*rows[0], box=None, pad_edge=False)

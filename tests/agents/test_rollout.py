@@ -112,6 +112,13 @@ def test_the_same_command_plays_only_what_was_lost(rollout, tmp_path):
     assert (summary_in(tmp_path)["reward"], len(bodies)) == (1, 10 + 4 * 3)
 
 
+def test_another_min_reward_sorts_the_same_episodes_anew(rollout, tmp_path):
+    with chat_server(solver) as (url, bodies):
+        words = [f"policy={url}", "endpoint.model=m", "problems=1"]
+        assert (rollout(*words, "min_reward=2"), summary_in(tmp_path)["conversations"], len(bodies)) == (0, 0, 3)
+        assert (rollout(*words), summary_in(tmp_path)["conversations"], len(bodies)) == (0, 1, 3)
+
+
 def test_an_endpoint_that_fails_throughout_fails_the_command(rollout, capsys):
     for status, expected in ((401, 2), (400, 1)):
         with chat_server(lambda body, status=status: status) as (url, _):
