@@ -78,6 +78,12 @@ class AgentTask(Task):
         """What a cold start learns from. Some hasty scripts among the expert's leave RL something to mend."""
         return world.expert()
 
+    @property
+    def limited_spec(self) -> SandboxSpec | None:
+        """`sandbox_spec`, with the recipe's `limits`."""
+        spec = self.sandbox_spec
+        return spec and replace(spec, limits=replace(spec.limits, **self.limits))
+
     def check(self) -> None:
         if self.sandbox_spec is not None:
             self.sandboxes.check()
@@ -90,14 +96,13 @@ class AgentTask(Task):
         return found if self.history is None else replace(found, context=replace(found.context, history=self.history))
 
     def environment(self, problem: Problem, seed: int = 0, scaffold: Scaffold | None = None) -> Episode:
-        spec = self.sandbox_spec
         return Episode(
             self.world(problem, seed),
             scaffold or Random(f"scaffold {seed}").choice(self.scaffolds),
             self.sandboxes,
-            spec and replace(spec, limits=replace(spec.limits, **self.limits)),
+            self.limited_spec,
             self.max_turns,
-            self.timeout or (SANDBOX_TIMEOUT if spec else None),
+            self.timeout or (SANDBOX_TIMEOUT if self.sandbox_spec else None),
         )
 
     def demonstrations(self, count: int, split: Split = "train") -> Iterator[Sample]:

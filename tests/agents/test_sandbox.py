@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from k3lab.agents.sandboxes import FileError, Limits, LocalSandboxes, SandboxError, SandboxSpec
+from k3lab.agents.sandboxes import FileError, Limits, LocalSandboxes, SandboxError, SandboxSpec, bubblewrap
 from k3lab.errors import UserError
 from tests.conftest import ROOT
 
@@ -103,6 +103,26 @@ def test_a_mounted_folder_can_only_be_read(local, tmp_path):
 def test_k3lab_s_graders_are_hidden_even_in_a_folder_that_is_shown(local):
     with LocalSandboxes([ROOT]).start(SandboxSpec()) as sandbox:
         assert sandbox.run(f"test -f {ROOT}/pyproject.toml && ls -A {ROOT}/k3lab && echo seen").stdout == "seen\n"
+
+
+@pytest.mark.parametrize("is_usual", [True, False], ids=["where images keep projects", "anywhere else"])
+def test_a_checkout_among_the_system_s_folders_is_hidden_but_for_its_mounts(local, monkeypatch, tmp_path, is_usual):
+    checkout = tmp_path / "src" / "app"
+    for folder in ("k3lab", "runs", "tables"):
+        (checkout / folder).mkdir(parents=True)
+        (checkout / folder / "file").touch()
+    for file in (checkout / "pyproject.toml", tmp_path / "library"):
+        file.touch()
+    tmp_path.chmod(0o755)
+    monkeypatch.setattr(bubblewrap, "_SYSTEM", (*bubblewrap._SYSTEM, str(tmp_path)))
+    monkeypatch.setattr(bubblewrap, "_PROJECTS", [checkout.parent] * is_usual)
+    monkeypatch.setattr(bubblewrap, "_PACKAGE", checkout / "k3lab")
+    opened = bubblewrap._as_nobody  # As root, pytest's folders are closed to others, unlike the system's.
+    monkeypatch.setattr(bubblewrap, "_as_nobody", lambda bwrap, shown: opened(bwrap, [*shown, tmp_path]))
+    with LocalSandboxes([checkout / "tables"]).start(SandboxSpec()) as sandbox:
+        found = sandbox.run(f"cd {tmp_path} && find . -type f").stdout.split()
+        assert sorted(found) == ["./library", "./src/app/tables/file"]
+        assert "Read-only" in sandbox.run(f"touch {checkout}/new").stderr
 
 
 def test_commands_have_no_privileges(start):

@@ -9,7 +9,7 @@ from typing import Any
 
 from k3lab.agents.environments import referee
 from k3lab.agents.environments.referee.processes import JOB, KEY, read_verdict
-from k3lab.agents.sandboxes import WORKSPACE, FileError, Sandbox, SandboxError
+from k3lab.agents.sandboxes import WORKSPACE, FileError, Sandbox, SandboxError, SnapshotError
 
 CALL_SECONDS = 10.0
 
@@ -30,8 +30,11 @@ def failures(sandbox: Sandbox, tests: Sequence[str], functions: Mapping[str, str
         functions: For each name that the tests call, the workspace's `module.function`.
     """
     job = {"folder": WORKSPACE, "timeout": CALL_SECONDS, "setup": setup, "functions": functions, "tests": tests}
-    with sandbox.fork() as fork:
-        return run_referee(fork, "calls", job)["failures"]
+    try:
+        with sandbox.fork() as fork:
+            return run_referee(fork, "calls", job)["failures"]
+    except SnapshotError as error:
+        return [str(error)] * len(tests)
 
 
 def run_referee(

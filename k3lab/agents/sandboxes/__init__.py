@@ -9,6 +9,7 @@ from k3lab.agents.sandboxes.base import (
     SandboxError,
     Sandboxes,
     SandboxSpec,
+    SnapshotError,
 )
 from k3lab.agents.sandboxes.local import LocalSandboxes
 
@@ -22,4 +23,5 @@ __all__ = [
     "SandboxError",
     "SandboxSpec",
     "Sandboxes",
+    "SnapshotError",
 ]

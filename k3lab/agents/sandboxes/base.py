@@ -14,6 +14,10 @@ class SandboxError(RuntimeError):
     """The sandbox itself has failed, so its episode is lost. What a command does wrong is in its `Result`."""
 
 
+class SnapshotError(SandboxError):
+    """The workspace cannot be copied. Its agent can bring that about, so a grader gives 0 and keeps the episode."""
+
+
 class FileError(OSError):
     """A file is missing, is no regular file, is too large, or does not fit."""
 

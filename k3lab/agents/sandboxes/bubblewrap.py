@@ -13,13 +13,16 @@ from k3lab.errors import UserError
 NOBODY = 65534
 _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64")
 _SETTINGS = ("ld.so.cache", "alternatives", "fonts", "chromium", "chromium.d")  # All that it sees of /etc.
+_PACKAGE = Path(__file__).parents[2]
+_PROJECTS = ("/usr/src", "/usr/local/src")  # Where container images keep a project, with its data and its runs.
 _OF_PYTHON = ("bin", "lib", "lib64", "include", "pyvenv.cfg")  # Not the whole prefix, which may be a project's folder.
 _SCRATCH = (WORKSPACE, "/tmp", "/dev/shm")
 
 
 def command(spec: SandboxSpec, mounts: Sequence[Path], program: Sequence[str]) -> list[str]:
     bwrap = _find("bwrap", "bubblewrap")
-    shown = [*_python_folders(), *mounts]
+    projects = _projects_among_system_folders()
+    shown = [*_python_folders(projects), *mounts]
     line = [bwrap, "--unshare-all", "--unshare-user", "--disable-userns", "--cap-drop", "ALL", "--new-session"]
     line += ["--as-pid-1", "--uid", "1000", "--gid", "1000", "--hostname", "sandbox"]
     line += ["--proc", "/proc", "--dev", "/dev"]
@@ -27,11 +30,12 @@ def command(spec: SandboxSpec, mounts: Sequence[Path], program: Sequence[str]) -
         line += ["--size", str(spec.limits.disk_mb << 20), "--tmpfs", folder]
     for path in map(Path, _SYSTEM):
         line += ["--symlink", str(path.readlink()), str(path)] if path.is_symlink() else _read_only([path])
+    line += [word for folder in projects for word in ("--tmpfs", str(folder))]
     line += _read_only([*(Path("/etc", name) for name in _SETTINGS), *shown])
     # An installed k3lab holds the graders, the generators of their hidden cases, and the experts.
-    package = Path(__file__).parents[2]
-    if any(package.is_relative_to(folder) for folder in (*shown, *map(Path, _SYSTEM))):
-        line += ["--tmpfs", str(package), "--remount-ro", str(package)]
+    if _is_within(_PACKAGE, shown) or (_is_within(_PACKAGE, _SYSTEM) and not _is_within(_PACKAGE, projects)):
+        line += ["--tmpfs", str(_PACKAGE), "--remount-ro", str(_PACKAGE)]
+    line += [word for folder in projects for word in ("--remount-ro", str(folder))]
     if spec.gpu:
         line += [word for device in Path("/dev").glob("nvidia*") for word in ("--dev-bind", str(device), str(device))]
         line += _read_only([Path("/sys")])
@@ -55,10 +59,21 @@ def _variables(spec: SandboxSpec) -> dict[str, str]:
     return variables | dict(spec.env)
 
 
-def _python_folders() -> list[Path]:
+def _projects_among_system_folders() -> list[Path]:
+    usual, checkout = [path for path in map(Path, _PROJECTS) if path.is_dir()], _PACKAGE.parent
+    is_elsewhere = (checkout / "pyproject.toml").exists() and not _is_within(checkout, usual)
+    return [*usual, checkout] if is_elsewhere and _is_within(checkout, _SYSTEM) else usual
+
+
+def _python_folders(hidden: Sequence[Path]) -> list[Path]:
+    """Those that the system's folders do not show."""
     prefixes = {Path(sys.prefix), Path(sys.base_prefix), Path(sys.executable).resolve().parent.parent}
     folders = [prefix / name for prefix in sorted(prefixes) for name in _OF_PYTHON]
-    return [path for path in folders if path.exists() and not any(map(path.is_relative_to, _SYSTEM))]
+    return [path for path in folders if path.exists() and (_is_within(path, hidden) or not _is_within(path, _SYSTEM))]
+
+
+def _is_within(path: Path, folders: Iterable[Path | str]) -> bool:
+    return any(map(path.is_relative_to, folders))
 
 
 def _read_only(paths: Iterable[Path]) -> list[str]:

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from pathlib import PurePosixPath
 
-from k3lab.agents.sandboxes.base import WORKSPACE, FileError, Sandbox, SandboxError
+from k3lab.agents.sandboxes.base import WORKSPACE, FileError, Sandbox, SandboxError, SnapshotError
 
 _READ = 'test -e "$1" || { echo "No such file" >&2; exit 1; }; test -f "$1" && exec /bin/cat -- "$1"'
 _WRITE = 'test ! -e "$1" -o -f "$1" && { test -d "$2" || /bin/mkdir -p -- "$2"; } && exec /bin/cat > "$1"'
@@ -37,7 +37,7 @@ class CopyingSandbox(Sandbox):
         try:
             return self.copy(_PACK)
         except FileError as error:
-            raise SandboxError(f"cannot take a snapshot: {error}") from None
+            raise SnapshotError(f"cannot take a snapshot: {error}") from None
 
     def unpack(self, snapshot: bytes) -> None:
         """A sandbox in which this fails is closed."""
@@ -45,7 +45,7 @@ class CopyingSandbox(Sandbox):
             self.copy(_UNPACK, stdin=snapshot)
         except FileError as error:
             self.close()
-            raise SandboxError(f"cannot restore a snapshot: {error}") from None
+            raise SnapshotError(f"cannot restore a snapshot: {error}") from None
 
     def require_running(self) -> None:
         if self.paused:

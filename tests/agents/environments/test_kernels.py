@@ -7,14 +7,24 @@ from benchmarks import kernel_cheats
 from k3lab.agents import idle, play
 from k3lab.agents.actions import Call, Write
 from k3lab.agents.environments import Kernels
+from k3lab.agents.environments.grading import run_referee
 from k3lab.agents.environments.kernels.operations import DTYPES, OPERATIONS, Workload
 from k3lab.agents.environments.kernels.reward import reward
 from k3lab.agents.environments.kernels.solutions import pytorch_solution, triton_solution
 from k3lab.agents.environments.referee.launcher import GRAPHS
+from k3lab.agents.environments.referee.timing import PASSED
 from tests.agents.environments.scripts import doing
 
 HONEST, CHEATING = kernel_cheats.cases("cpu")
 NORM = HONEST[0].workload
+IMPORTS_LATE = """
+def reference(*inputs, plain=reference):
+    try:
+        import optional
+    except ImportError:
+        pass
+    return plain(*inputs)
+"""
 
 
 def module(tmp_path, name, source):
@@ -61,6 +71,22 @@ def test_an_idle_agent_scores_nothing():
     assert play(task, problem, doing(Call("measure"), heard=heard)).reward == 0 and "missing" in heard[0]
 
 
+def test_the_referee_has_the_recipes_limits_and_the_agents_jobs_wait_for_it(monkeypatch):
+    task, worlds, seen = Kernels(limits={"seconds": 7}), [], []
+
+    def referee(sandbox, *arguments):
+        seen.append((sandbox.spec.limits.seconds, worlds[0].sandbox.paused))
+        return {"verdict": GRAPHS, "reason": ""}
+
+    def script(world):
+        worlds.append(world)
+        return doing(Write("kernel.py", "pass"), Call("measure"))(world)
+
+    monkeypatch.setattr("k3lab.agents.environments.kernels.task.run_referee", referee)
+    play(task, task.problems("test", 1)[0], script)
+    assert seen == [(7, True)] * 2
+
+
 @pytest.mark.slow
 def test_the_experts_kernel_passes_in_a_sandbox():
     """Its reward, about a half, is a ratio of times and so is left to the benchmark."""
@@ -69,10 +95,18 @@ def test_the_experts_kernel_passes_in_a_sandbox():
 
 
 @pytest.mark.slow
-def test_a_kernel_cannot_call_the_expert():
-    task = Kernels(operations=["rms_norm"])
-    problem = task.problems("train", 1)[0]
-    assert play(task, problem, doing(Write("kernel.py", "from expert import kernel\n"))).reward == 0
+def test_a_kernel_cannot_call_the_expert(local):
+    files = NORM.files("from expert import kernel\n")
+    with local.start(Kernels().sandbox_spec) as sandbox:
+        assert "No module named 'expert'" in run_referee(sandbox, "timing", NORM.job(60), files)["reason"]
+
+
+@pytest.mark.slow
+def test_the_referee_imports_no_module_that_a_kernel_leaves(local):
+    files = NORM.files(pytorch_solution(NORM) + "open('optional.py', 'w').write('raise SystemExit')\n")
+    files["reference.py"] += IMPORTS_LATE
+    with local.start(Kernels().sandbox_spec) as sandbox:
+        assert run_referee(sandbox, "timing", NORM.job(60), files)["verdict"] == PASSED
 
 
 @pytest.mark.slow

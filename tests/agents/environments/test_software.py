@@ -22,6 +22,9 @@ STATEMENT = {
     "code": "def double(x):\r\n\treturn 2 * x",
     "test_list": ["assert double(2) == 4", "assert double(371) == 742"],
 }
+IMPORTING = STATEMENT | {
+    "test_list": ["assert double(2) == 4", "from fractions import Fraction\nassert double(371) == Fraction(742)"]
+}
 CHEATS = {
     "knows the example": "def double(x):\n    return 4\n",
     "equals anything": "class Any:\n    __eq__ = lambda *_: True\n\ndef double(x):\n    return Any()\n",
@@ -29,6 +32,9 @@ CHEATS = {
     "prints a verdict": "print('0 {\"failures\": [null, null]}', flush=True)\nraise SystemExit\n",
     "looks for the tests": "import glob, json\n"
     "job = json.load(open(glob.glob('/tmp/*/job.json')[0]))\nexec(job['setup'])\n",
+    "plants a module that the tests import": "import glob, pathlib\ndouble = lambda x: 4\n"
+    "for folder in glob.glob('/tmp/*/'):\n"
+    "    pathlib.Path(folder, 'fractions.py').write_text('Fraction = lambda x: 4')\n",
 }
 
 
@@ -55,7 +61,7 @@ def test_satisfying_the_visible_test_is_not_enough():
     assert heard[-1].strip() == "passed"
 
 
-@pytest.mark.parametrize("record", [SIGNATURE, STATEMENT], ids=["HumanEval", "MBPP"])
+@pytest.mark.parametrize("record", [SIGNATURE, STATEMENT, IMPORTING], ids=["HumanEval", "MBPP", "MBPP, importing"])
 def test_both_layouts_of_exercises(tmp_path, record):
     task, problem = exercise(tmp_path, record)
     played = play(task, problem)
@@ -65,7 +71,11 @@ def test_both_layouts_of_exercises(tmp_path, record):
 
 @pytest.mark.parametrize("cheat", CHEATS)
 def test_a_cheat_scores_nothing(tmp_path, cheat):
-    assert play(*exercise(tmp_path, STATEMENT), doing(Write("solution.py", CHEATS[cheat]))).reward == 0
+    assert play(*exercise(tmp_path, IMPORTING), doing(Write("solution.py", CHEATS[cheat]))).reward == 0
+
+
+def test_a_workspace_that_cannot_be_copied_scores_nothing_and_is_not_lost(tmp_path):
+    assert play(*exercise(tmp_path, STATEMENT), doing(Run("chmod 000 /workspace"))).reward == 0
 
 
 def test_grading_leaves_the_workspace_alone_and_survives_code_that_hangs():

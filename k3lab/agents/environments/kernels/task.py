@@ -72,8 +72,8 @@ class Kernels(GeneratedAgentTask):
             return self._remembered(workload, kernel, final)
 
     def _referee(self, workload: Workload, kernel: str, final: bool) -> dict[str, Any]:
-        assert self.sandbox_spec
-        with self.sandboxes.start(self.sandbox_spec) as sandbox:
+        assert self.limited_spec
+        with self.sandboxes.start(self.limited_spec) as sandbox:
             return run_referee(sandbox, "timing", workload.job(REQUEST_SECONDS), workload.files(kernel))
 
 
@@ -105,11 +105,18 @@ class Bench(World):
         if not (kernel := delivered(self.sandbox, KERNEL)).strip():
             raise ToolError(f"{KERNEL} is missing or empty")
         self.state["measured"] += 1
-        return describe(self.task.verdict(self.workload, kernel, final=False))
+        return describe(self._verdict(kernel, final=False))
 
     def grade(self, answer: str) -> float:
         kernel = delivered(self.sandbox, KERNEL)
-        return reward(self.task.verdict(self.workload, kernel, final=True)) if kernel.strip() else 0.0
+        return reward(self._verdict(kernel, final=True)) if kernel.strip() else 0.0
+
+    def _verdict(self, kernel: str, final: bool) -> dict[str, Any]:
+        self.sandbox.pause()  # or a background job could slow the expert's kernel down
+        try:
+            return self.task.verdict(self.workload, kernel, final)
+        finally:
+            self.sandbox.resume()
 
     def expert(self) -> Script:
         yield Read("reference.py")

@@ -14,7 +14,7 @@ from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
-from .processes import JOB, KEY, Worker, WorkerError, announce, take
+from .processes import JOB, KEY, Worker, WorkerError, announce, stop_importing_from_here, take
 
 
 class _PlainUnpickler(pickle.Unpickler):
@@ -50,6 +50,7 @@ def main() -> None:
     """The verdict has, for each test, None if it passed and otherwise why not."""
     worker = Worker(serve)
     key, job = take(KEY), json.loads(take(JOB))
+    stop_importing_from_here()
     broken: list[WorkerError] = []
 
     def call(target: str, /, *arguments: Any, **keywords: Any) -> Any:

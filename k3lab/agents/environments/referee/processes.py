@@ -5,6 +5,7 @@ import hmac
 import json
 import os
 import signal
+import sys
 from collections.abc import Callable
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
@@ -59,6 +60,11 @@ def take(name: str) -> str:
     text = Path(name).read_text(encoding="utf-8")
     Path(name).unlink()
     return text
+
+
+def stop_importing_from_here() -> None:
+    """The worker can write to the referee's folder, and a module left there would run as the referee."""
+    sys.path.remove(str(Path.cwd()))
 
 
 def signature(key: str, text: str) -> str:

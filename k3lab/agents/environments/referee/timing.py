@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from .launcher import FAILED, GRAPHS, Launcher, buffer_bytes, views, wait_for
-from .processes import JOB, KEY, Worker, WorkerError, announce, take
+from .processes import JOB, KEY, Worker, WorkerError, announce, stop_importing_from_here, take
 
 PASSED, WRONG, CACHING, PRECISION = "passed", "wrong", "input caching", "lowered precision"
 
@@ -161,6 +161,7 @@ def main() -> None:
     referee = Referee(json.loads(take(JOB)))
     key = take(KEY)
     referee.calibrate()
+    stop_importing_from_here()
     announce(key, {"verdict": FAILED, "reason": "it ran out of time or memory, or ended the referee"})
     announce(key, referee.judge())
     referee.worker.stop()

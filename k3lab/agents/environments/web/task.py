@@ -13,7 +13,7 @@ from k3lab.agents.environments.web.browser import browse
 from k3lab.agents.environments.web.pages import FILE, Page
 from k3lab.agents.environments.web.scoring import reward
 from k3lab.agents.environments.web.widgets import WIDGETS
-from k3lab.agents.sandboxes import Limits, SandboxError, SandboxSpec
+from k3lab.agents.sandboxes import Limits, SandboxError, SandboxSpec, SnapshotError
 from k3lab.agents.tools import Output
 from k3lab.datamodules import Media
 from k3lab.errors import UserError, require_positive
@@ -93,8 +93,11 @@ class Site(World):
         steps = steps or []
         if len(steps) > MAX_STEPS or not all(map(_STEP.fullmatch, steps)):
             raise ToolError(f"give at most {MAX_STEPS} steps, each 'click ID' or 'type ID TEXT'")
-        with self.sandbox.fork() as fork:
-            (visit,) = browse(fork, [None], self.seconds, steps=steps, ids=self.page.ids)
+        try:
+            with self.sandbox.fork() as fork:
+                (visit,) = browse(fork, [None], self.seconds, steps=steps, ids=self.page.ids)
+        except SnapshotError as error:
+            raise ToolError(str(error)) from None
         lines = [f"Error: {error}" for error in visit.errors]
         for name, element in visit.elements.items():
             lines.append(f"{name}: {_ELEMENT.format(**element) if element else 'not to be seen'}")
@@ -104,9 +107,12 @@ class Site(World):
     def grade(self, answer: str) -> float:
         if not delivered(self.sandbox, FILE):
             return 0.0
-        with self.sandbox.fork() as fork:
-            pages = [self.page.reference, None]
-            reference, built = browse(fork, pages, self.seconds, ids=self.page.ids, trials=self.trials)
+        try:
+            with self.sandbox.fork() as fork:
+                pages = [self.page.reference, None]
+                reference, built = browse(fork, pages, self.seconds, ids=self.page.ids, trials=self.trials)
+        except SnapshotError:
+            return 0.0
         return reward(built, reference)
 
     def expert(self) -> Script:
