@@ -42,9 +42,11 @@ def find(name: str, beside: Path | None = None) -> Path:
             return candidate
     neighbours = [str(Path(name).with_name(file.name)) for file in path.parent.glob("*.y*ml")] if path.name else []
     nearest = [known_name for known_name in known if known_name.endswith(f"/{Path(name).stem}")]
-    nearest += difflib.get_close_matches(name, [*known, *neighbours], n=1)
+    nearest = nearest or difflib.get_close_matches(name, [*known, *neighbours], n=1)
     where = f"{beside} extends {name!r}, which" if beside else repr(name)
-    hint = f"Did you mean {nearest[0]}?" if nearest else "`python -m k3lab recipes` lists the built-in recipes."
+    hint = "`python -m k3lab recipes` lists the built-in recipes."
+    if nearest:
+        hint = f"Did you mean {' or '.join(nearest)}?"
     raise UserError(f"{where} is neither a file nor a built-in recipe. {hint}")
 
 

@@ -18,7 +18,8 @@ from k3lab.datamodules.encoding import Encoder
 from k3lab.datamodules.rendering import render_chat
 from k3lab.errors import UserError
 from k3lab.inference import Engine, Sampling
-from k3lab.model import K3, Trace, mla
+from k3lab.model import K3, Trace
+from k3lab.ops.attention import causal_attention
 from k3lab.pretrained import read_config
 from k3lab.rl.transcripts import _readable
 from k3lab.vision import ImageProcessor
@@ -80,7 +81,7 @@ def test_the_views_show_what_the_model_computed_for_each_word(config, monkeypatc
     assert [word["text"] for word in answer["words"]] == [word.text for word in words]
 
     # With a one-hot value for each token, the model's own attention gives back its weights.
-    attention, attend = [], mla.causal_attention
+    attention, attend = [], causal_attention
 
     def spy(q, kv, shared_key, documents, **options):
         one_hot = torch.eye(len(q))[:, None].expand(-1, q.size(1), -1)
@@ -88,7 +89,7 @@ def test_the_views_show_what_the_model_computed_for_each_word(config, monkeypatc
         attention.append(attend(q, torch.cat([keys, one_hot], -1), shared_key, documents)[0].mean(1))
         return attend(q, kv, shared_key, documents, **options)
 
-    monkeypatch.setattr(mla, "causal_attention", spy)
+    monkeypatch.setattr("k3lab.model.context.causal_attention", spy)
     ids, trace = torch.tensor(generation.sequence.ids), Trace(depth_weights=[], routing={})
     with torch.no_grad():
         logits = engine.model(ids[None], *engine.image_processor([PICTURE]), trace=trace).logits[0]

@@ -96,7 +96,13 @@ def test_files_extend_their_neighbours_and_later_ones_win(write):
     assert (recipe.run.seed, recipe.optim.lr, recipe.max_steps, recipe.description) == (2, 0.2, 3, "")
 
 
-@pytest.mark.parametrize("name", ["quickstart", "pretrain/quickstrat"])
-def test_an_unknown_recipe_gets_the_nearest_name(name):
-    with pytest.raises(UserError, match="Did you mean pretrain/quickstart"):
+@pytest.mark.parametrize(
+    ("name", "hint"),
+    [
+        ("quickstart", "agents/quickstart or draft/quickstart or pretrain/quickstart or sft/quickstart"),
+        ("pretrain/quickstrat", "pretrain/quickstart"),
+    ],
+)
+def test_an_unknown_recipe_gets_the_nearest_names(name, hint):
+    with pytest.raises(UserError, match=rf"Did you mean {hint}\?"):
         load_recipe(name)

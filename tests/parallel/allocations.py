@@ -56,7 +56,11 @@ def meta_as_gpu():
     def linear(*operands):
         return plain_linear(*(x.bfloat16() if casting[-1] and x is not None else x for x in operands))
 
+    def place(tensor):
+        return tensor.untyped_storage()._cdata, tensor.storage_offset(), tensor.shape, tensor.stride()
+
     with (
+        mock.patch.object(torch.Tensor, "is_set_to", lambda tensor, other: place(tensor) == place(other)),
         mock.patch.object(KernelInterface, "__getitem__", lambda *_: lambda *args, **kwargs: None),
         mock.patch.object(torch.Tensor, "is_cuda", property(lambda tensor: tensor.is_meta)),
         mock.patch.object(torch.UntypedStorage, "data_ptr", lambda storage: storage._cdata),
