@@ -1,17 +1,23 @@
 """Small worlds, and a chat server to play them with."""
 
 import json
+import os
+import shutil
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from io import BytesIO
 
+import pytest
 from PIL import Image
 
 from k3lab.agents import GeneratedAgentTask, World, tool
 from k3lab.agents.actions import Answer, Call, Run
 from k3lab.agents.sandboxes import SandboxSpec
 from k3lab.rl.tasks import Media
+
+HAS_BROWSER = shutil.which("bwrap") and any(map(shutil.which, ("chromium-headless-shell", "chromium")))
+needs_browser = pytest.mark.skipif(not HAS_BROWSER and not os.environ.get("CI"), reason="needs bubblewrap and Chromium")
 
 
 def picture():

@@ -1,7 +1,5 @@
 """In headless Chromium, inside the sandbox. Starting it is the cost, so one browser visits many pages where it can."""
 
-import os
-import shutil
 from dataclasses import replace
 from random import Random
 
@@ -18,12 +16,9 @@ from k3lab.agents.sandboxes import LocalSandboxes
 from k3lab.datamodules import Media
 from k3lab.errors import UserError
 from k3lab.vision import image_size
+from tests.agents.helpers import needs_browser
 
-HAS_BROWSER = shutil.which("bwrap") and any(map(shutil.which, ("chromium-headless-shell", "chromium")))
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.skipif(not HAS_BROWSER and not os.environ.get("CI"), reason="needs bubblewrap and Chromium"),
-]
+pytestmark = [pytest.mark.slow, needs_browser]
 
 TASK = Web(widgets=["counter"], trials=1)
 (PROBLEM,) = TASK.problems("test", 1)
