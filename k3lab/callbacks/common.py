@@ -5,6 +5,7 @@ from pathlib import Path
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from matplotlib.figure import Figure
+from torch import Tensor
 
 from k3lab.errors import UserError
 from k3lab.modules import TextModule
@@ -33,6 +34,14 @@ def has_whole_model(callback: Callback, trainer: Trainer) -> bool:
 def ends_step(trainer: Trainer, batch_idx: int) -> bool:
     """Whether this micro-batch is the last of its optimizer step."""
     return (batch_idx + 1) % trainer.accumulate_grad_batches == 0 or trainer.is_last_batch
+
+
+def log_many(trainer: Trainer, names: list[str], values: Tensor) -> None:
+    """For the optimizer step under way. `LightningModule.log` takes half a millisecond for each, while a GPU idles."""
+    values = values.cpu()
+    trainer.callback_metrics.update(zip(names, values, strict=True))
+    for logger in trainer.loggers:
+        logger.log_metrics(dict(zip(names, values.tolist(), strict=True)), trainer.global_step + 1)
 
 
 def output_path(trainer: Trainer, name: str) -> Path:

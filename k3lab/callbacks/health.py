@@ -9,7 +9,7 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor, nn
 
-from k3lab.callbacks.common import ends_step, k3_module
+from k3lab.callbacks.common import ends_step, k3_module, log_many
 from k3lab.datamodules import Batch
 from k3lab.inference.modes import evaluating
 from k3lab.modules.objective import losses_by_token
@@ -66,8 +66,7 @@ class Health(Callback):
                 parts[part.removesuffix("_site")].append(param)
         for part, norm in zip(parts, module.placement.norms(list(parts.values())), strict=True):
             figures[f"grad_norm/{part}"] = norm.float()
-        values = torch.stack(list(figures.values())).tolist()
-        module.log_reduced({f"health/{name}": value for name, value in zip(figures, values, strict=True)})
+        log_many(trainer, [f"health/{name}" for name in figures], torch.stack(list(figures.values())))
 
     @torch.no_grad()
     def _measure(self, name: str, real: Tensor, sublayer: nn.Module, inputs: Any, output: Tensor) -> None:
