@@ -32,7 +32,7 @@ _SIZE_LABELS = {
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     actions = parser.add_subparsers(dest="action", required=True)
 
-    pack = actions.add_parser("pack", help="turn your files into shards")
+    pack = actions.add_parser("pack", help="turn your files into shards", description="Turn your files into shards.")
     pack.add_argument(
         "source", metavar="SOURCE", type=_path, help="a folder, or a CSV, TSV, JSON(L), Parquet or text file"
     )
@@ -46,7 +46,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     pack.add_argument("--shard-size", metavar="N", type=int, help="the most samples in a shard (default: 10000)")
     pack.add_argument("--seed", type=int, help="chooses the split and the order (default: 0)")
 
-    check = actions.add_parser("check", help="count, measure and show the samples in shards")
+    check = actions.add_parser(
+        "check",
+        help="count, measure and show the samples in shards",
+        description="Count, measure and show the samples in shards, as training would read them.",
+    )
     check.add_argument("shards", metavar="SHARDS", nargs="+", help="paths, folders, globs, brace ranges or URLs")
     check.add_argument("--json", action="store_true", help="print the report as JSON")
     check.add_argument("--sheet", metavar="FILE", type=_path, help=f"the contact sheet (default: {_DEFAULT_SHEET})")

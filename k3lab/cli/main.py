@@ -76,7 +76,8 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         top.error(f"there is no command {name!r}. Did you mean {nearest}? The commands are {', '.join(COMMANDS)}")
 
     command = importlib.import_module(f"k3lab.cli.{name}")
-    parser = argparse.ArgumentParser(prog=f"k3lab {name}", description=COMMANDS[name].capitalize() + ".")
+    summary = COMMANDS[name]
+    parser = argparse.ArgumentParser(prog=f"k3lab {name}", description=f"{summary[0].upper()}{summary[1:]}.")
     command.add_arguments(parser)
     args, left_over = parser.parse_known_args(argv[1:])
     # argparse ends a list of positionals at the first flag, as in `fit a=1 --restart b=2`.

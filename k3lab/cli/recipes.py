@@ -20,10 +20,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     files = built_ins(FRAGMENTS if args.fragments else RECIPES)
     width = max(map(len, files))
-    for name, file in sorted(files.items(), key=lambda item: _is_sweep(file_layers(item[1]))):
-        description = " ".join(read_yaml(file).get("description", "").split())
-        layers = [] if args.fragments else file_layers(file)
-        kind = "Sweep: " if _is_sweep(layers) else "Chain: " if is_chain(layers) else ""
+    layers = {name: [] if args.fragments else file_layers(file) for name, file in files.items()}
+    for name in sorted(files, key=lambda name: _is_sweep(layers[name])):
+        description = " ".join(read_yaml(files[name]).get("description", "").split())
+        kind = "Sweep: " if _is_sweep(layers[name]) else "Chain: " if is_chain(layers[name]) else ""
         print(f"{name:<{width}}  {kind}{description}".rstrip())
 
 

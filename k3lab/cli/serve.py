@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     for flag, default, meaning in (
         ("--max-tokens", 4096, "of a reply, for a request that names no limit"),
-        ("--context", None, "tokens of a prompt and its reply; default: the model's limit"),
+        ("--context", None, "tokens of a prompt and its reply; default: the model's limit, or the cache's"),
         ("--max-sequences", 256, "replies written at once"),
         ("--max-requests", 512, "in flight; further ones get status 429"),
         ("--max-request-mib", 32, "size of a request's body"),

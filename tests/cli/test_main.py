@@ -18,6 +18,18 @@ def test_help_and_the_list_of_recipes_do_not_wait_for_torch(words):
     assert "torch" not in {line.split()[-1] for line in done.stderr.splitlines()}
 
 
+def test_a_commands_help_keeps_the_capitals_of_names(capsys):
+    with pytest.raises(SystemExit):
+        main(["export", "--help"])
+    assert "Write a model in the Hugging Face layout." in " ".join(capsys.readouterr().out.split())
+
+
+def test_fragments_are_listed_by_name(capsys):
+    assert main(["recipes", "--fragments"]) == 0
+    names = capsys.readouterr().out.splitlines()
+    assert "sweep/cpu" in names and names == sorted(names)
+
+
 def test_recipes_are_listed_a_line_each(capsys):
     assert main(["recipes"]) == 0
     lines = dict(line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines())
