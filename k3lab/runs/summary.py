@@ -71,6 +71,8 @@ def say_results(recipe: Recipe, summary: dict[str, Any]) -> None:
         if recipe.tasks:
             say("try next", f"reading the samples in {folder.path / 'transcripts'}")
             return
+        if recipe.draft:
+            request += ["--draft-tokens", str(min(4, recipe.draft.steps))]
         trust = ["--trust-code"] if recipe.model.plugins else []
         say("try next", shlex.join(["python", "-m", "k3lab", "generate", str(folder.path), *request, *trust]))
 

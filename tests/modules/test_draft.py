@@ -95,13 +95,14 @@ def test_only_the_draft_learns():
 
 
 @pytest.mark.slow
-def test_the_recipe_gives_a_model_without_an_mtp_layer_a_draft(tmp_path):
+def test_the_recipe_gives_a_model_without_an_mtp_layer_a_draft(tmp_path, capsys):
     common = ["data.train=builtin:prose/train", "data.val=builtin:prose/val", "data.seq_len=32", "data.batch_size=2"]
     common += ["trainer.max_steps=2", "trainer.limit_val_batches=1", "callbacks=null", "loggers=null"]
     model = ["model.vision_config=null", "model.num_hidden_layers=2", "model.vocab_size=320"]
     base, tuned = tmp_path / "base", tmp_path / "tuned"
     fit_recipe(read_recipe("pretrain/quickstart", [*common, *model, f"run.dir={base}"]))
     fit_recipe(read_recipe("draft/quickstart", [*common, f"run.init_from={base}", f"run.dir={tuned}"]))
+    assert capsys.readouterr().out.splitlines()[-1].endswith("--draft-tokens 4")
     assert 0 < json.loads((tuned / "summary.json").read_text())["val/acceptance/7"] < 1
     engines = k3lab.load_engine(base), k3lab.load_engine(tuned, draft_tokens=3)
     plain, speculated = (engine.generate([Encoded([5, 6])], Sampling(6, stop_ids=()))[0] for engine in engines)
