@@ -33,3 +33,14 @@ def test_links_lead_somewhere():
     links = [(page, target) for page in PAGES for target in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text())]
     assert links
     assert [(page.name, target) for page, target in links if not (page.parent / target).exists()] == []
+
+
+def test_anchors_name_a_heading():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", BLOCK.sub("", page.read_text()), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+    links = [(page, *link) for page in PAGES for link in re.findall(r"\]\((?!http)([^)#]*)#([^)]+)", page.read_text())]
+    assert links
+    targets = [(page.name, page.parent / (file or page.name), anchor) for page, file, anchor in links]
+    assert [(name, target.name, anchor) for name, target, anchor in targets if anchor not in anchors(target)] == []
