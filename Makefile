@@ -25,9 +25,12 @@ test-slow: install
 	$(PYTEST) -m slow
 
 # With a GPU, these run the kernels in bfloat16 and not in Triton's interpreter.
+ON_GPU := tests/ops tests/vision tests/inference tests/modules/test_kernels.py tests/modules/test_cuda_graphs.py \
+	tests/parallel/test_kernels_across_ranks.py
+
 test-gpu: install
-	$(BIN)/python -m pytest tests/ops tests/vision tests/inference tests/modules/test_kernels.py \
-		tests/modules/test_cuda_graphs.py tests/parallel/test_kernels_across_ranks.py tests/parallel/test_shared_card.py
+	$(BIN)/python -m pytest $(ON_GPU)
+	$(BIN)/python -m pytest -m gpu $(addprefix --ignore=,$(ON_GPU))
 
 lint: install
 	$(BIN)/ruff check .
