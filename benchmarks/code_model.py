@@ -1,10 +1,12 @@
 """A model for the benchmarks of recall and speculation: `python -m benchmarks.code_model FOLDER [key=value ...]`.
 
 `tiny`, with an MTP layer, learns on rows of 1,024 tokens. Half are the Python source of the installed PyTorch, of which
-every eighth file is held out, and half are that source with facts to recall. FOLDER/model is the result, and
-FOLDER/draft the same with its draft tuned. The overrides apply to both runs.
+every eighth file is held out, and half are that source with facts to recall. A brief run on the shortest such
+texts comes first. FOLDER/model is the result, and FOLDER/draft the same with its draft tuned. The overrides apply to
+every run.
 """
 
+import math
 import subprocess
 import sys
 from pathlib import Path
@@ -13,14 +15,16 @@ from random import Random
 import torch
 
 import k3lab
-from benchmarks.recall import FACT_TOKENS, haystack
+from benchmarks.recall import FACT_TOKENS, KEYS, Haystacks
 from k3lab.callbacks.recall import filler_from
-from k3lab.datamodules import DataConfig, PackedDataModule
+from k3lab.datamodules import DataConfig, PackedDataModule, Tokenizer
 from k3lab.datamodules.samples import Sample
 from k3lab.datamodules.shards import ShardWriter
 
 FILE_BYTES = range(2_000, 200_000)  # Larger files are mostly generated tables.
 HELD_OUT = 8
+# A small model first learns to look a fact up where there are one or two. Among code, it takes many times as long.
+SHORTEST, PRIMER_STEPS = 24, 600
 
 
 def write_code(folder: Path, size: int) -> None:
@@ -35,20 +39,14 @@ def write_code(folder: Path, size: int) -> None:
                 break
 
 
-def write_facts(folder: Path, data: PackedDataModule, tokens: int) -> None:
-    """Texts of a whole row, a half, a quarter and so on get equal shares: recall is first learnt on short ones."""
-    filler, random = filler_from(data, "train"), Random(0)
-    longest = data.config.seq_len - 16  # Room for BOS and EOS, and for text that is encoded otherwise the second time.
-    halvings = range((longest // (4 * FACT_TOKENS)).bit_length())
-    weights = [2**halving for halving in halvings]
-    count = tokens * sum(weights) // (longest * len(halvings)) + 1
+def write_facts(folder: Path, haystacks: Haystacks, tokenizer: Tokenizer, lengths: list[int], tokens: int) -> None:
+    """Each length gets an equal share of the tokens."""
+    random, counts = Random(0), [tokens / len(lengths) / length for length in lengths]
     with ShardWriter(folder, "train", max_samples=1000) as writer:
-        for index, halving in enumerate(random.choices(halvings, weights, k=count)):
-            most = (longest >> halving) // (2 * FACT_TOKENS)
-            ids, _ = haystack(
-                data.tokenizer, filler, longest >> halving, random.randint(most - most // 4, most), random
-            )
-            writer.write(f"{index:06d}", Sample([data.tokenizer.decode(ids)]).to_files())
+        for index, length in enumerate(random.choices(lengths, counts, k=math.ceil(sum(counts)))):
+            most = min(KEYS, length // (2 * FACT_TOKENS))
+            ids, _ = haystacks.draw(length, random.randint(most // 2, most), random)
+            writer.write(f"{index:06d}", Sample([tokenizer.decode(ids)]).to_files())
 
 
 def fit(recipe: str, *overrides: str) -> None:
@@ -66,9 +64,16 @@ def main(folder: Path, overrides: list[str]) -> None:
         config = DataConfig(str(folder / "train"), seq_len=recipe.data.seq_len)
         data = PackedDataModule(config, vocab_size=recipe.model.vocab_size, work_dir=folder)
         data.prepare_data()
-        write_facts(folder / "facts", data, tokens)
+        haystacks = Haystacks(data.tokenizer, filler_from(data, "train"))
+        longest = config.seq_len - 16  # Room for BOS and EOS, and for text that is encoded otherwise the second time.
+        lengths = [longest >> halving for halving in range((longest // SHORTEST).bit_length())]
+        write_facts(folder / "pairs", haystacks, data.tokenizer, [SHORTEST], PRIMER_STEPS * config.seq_len)
+        write_facts(folder / "facts", haystacks, data.tokenizer, lengths, tokens)
+    model.append(f"data.tokenizer={folder}/tokenizer.json")
+    primer = [f"data.train={folder}/pairs", "data.val=null", "data.batch_size=1", f"trainer.max_steps={PRIMER_STEPS}"]
+    fit("pretrain/tiny", *model, *primer, "optim.schedule=wsd", f"run.dir={folder}/primer")
     sources = f"data.train={{code: {{shards: {folder}/train}}, facts: {{shards: {folder}/facts}}}}"
-    fit("pretrain/tiny", *model, sources, f"data.tokenizer={folder}/tokenizer.json", f"run.dir={folder}/model")
+    fit("pretrain/tiny", *model, sources, f"run.init_from={folder}/primer", f"run.dir={folder}/model")
     draft = [*rows, "data.batch_size=4", "data.num_workers=2", "trainer.max_steps=150", *overrides]
     fit("draft/tune", *draft, f"data.train={folder}/train", f"run.init_from={folder}/model", f"run.dir={folder}/draft")
 
