@@ -82,12 +82,12 @@ def comparisons(results: dict[str, StageResult]) -> Iterator[Comparison]:
 def _rivals(
     results: dict[str, StageResult], stage: StageResult, task: str, effort: str
 ) -> Iterator[tuple[str, list[Answer], Callable[[Answer], bool]]]:
-    """A student's teacher. An expert's start, also with both held to its budget, and at max the low experts."""
+    """A student's teacher. An expert's cold start, also with both held to its budget, and at max the low experts."""
     if stage.rl is None:
         return
     correct = attrgetter("correct")
     taught_by = [teacher.model.name for teacher in stage.rl.teachers.values() if teacher.teaches(task, effort)]
-    if other := results.get(taught_by[0] if taught_by else stage.start or ""):
+    if other := results.get(taught_by[0]) if taught_by else _origin(results, stage):
         # A cold start's traces have no tie to the effort named, so any effort's answers can stand for another's.
         efforts = [effort, *EFFORTS * (other.rl is None)]
         answers = next((other.answers[task, name] for name in efforts if (task, name) in other.answers), [])
@@ -97,6 +97,15 @@ def _rivals(
     for other in results.values() if effort == "max" else ():
         if stage.kind == other.kind == "expert":
             yield other.name, other.answers.get((task, "low"), []), correct
+
+
+def _origin(results: dict[str, StageResult], stage: StageResult) -> StageResult | None:
+    """The stage before its first RL, or else the earliest that the chain has."""
+    start = results.get(stage.start or "")
+    if start is None or start is stage:  # A folder outside the chain may have a stage's name.
+        return None
+    others = {name: other for name, other in results.items() if other is not stage}
+    return (start.rl and _origin(others, start)) or start
 
 
 def _read_stage(name: str, run: RunFolder) -> StageResult:

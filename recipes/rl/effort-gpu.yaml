@@ -12,6 +12,7 @@ rollouts:
 
 budgets:
   quantile: 1.0  # The long style's length, if any correct sample has it.
+  samples: 16  # Of 8, none has it for one problem in ten.
 
 run:
   threads: 1
@@ -33,19 +34,22 @@ stages:
     rollouts.tasks: [arithmetic, counting]
     rollouts.efforts: [max]
     rl.tau: 2.0
-  general_high: {<<: *general, rollouts.efforts: [high], rl.tau: 0.85}
+  # From the cold start, the penalty on long traces drives out the medium ones too, and high ends where low does.
+  general_high:
+    <<: [&high {rollouts.efforts: [high], rl.tau: 0.85, trainer.max_steps: 60}, *general]
+    run.init_from: ${stage:general_max}
   general_low: {<<: *general, rollouts.efforts: [low], rl.tau: 0.5}
   agent_max: &agent {<<: *general, rollouts.tasks: [lookup]}
-  agent_high: {<<: *agent, rollouts.efforts: [high], rl.tau: 0.85}
+  agent_high: {<<: [*high, *agent], run.init_from: "${stage:agent_max}"}
   agent_low: {<<: *agent, rollouts.efforts: [low], rl.tau: 0.4}
   coding_max: &coding {<<: *general, rollouts.tasks: [coding]}
-  coding_high: {<<: *coding, rollouts.efforts: [high], rl.tau: 0.85}
-  coding_low: {<<: *coding, rollouts.efforts: [low], rl.tau: 0.5}
+  coding_high: {<<: [*high, *coding], run.init_from: "${stage:coding_max}"}
+  coding_low: {<<: *coding, rollouts.efforts: [low], rl.tau: 0.5, trainer.max_steps: 60}
 
   # The low experts again, without the budget rule.
   general_control: {<<: *general, rollouts.efforts: [low], rl.tau: null}
   agent_control: {<<: *agent, rollouts.efforts: [low], rl.tau: null}
-  coding_control: {<<: *coding, rollouts.efforts: [low], rl.tau: null}
+  coding_control: {<<: *coding, rollouts.efforts: [low], rl.tau: null, trainer.max_steps: 60}
 
   student:
     extends: distill/student

@@ -1,0 +1,23 @@
+from types import SimpleNamespace
+
+from k3lab.chains.results import StageResult, comparisons
+from k3lab.rl.budgets import Budgets
+from k3lab.rl.config import RLConfig
+
+
+def stage(name, start, tau, effort, correct):
+    answers = [SimpleNamespace(task="sums", problem=str(n), length=1, correct=n < correct) for n in range(4)]
+    return StageResult(name, start, tau and RLConfig(tau=tau), Budgets(), {("sums", effort): answers})
+
+
+def test_an_expert_that_starts_from_another_is_compared_with_the_cold_start():
+    stages = [
+        stage("cold", None, None, "max", 1),
+        stage("max", "cold", 2.0, "max", 4),
+        stage("high", "max", 0.9, "high", 3),
+    ]
+    found = comparisons({each.name: each for each in stages})
+    assert {c.against: c.accuracy.value for c in found if c.stage == "high"} == {
+        "cold": 0.5,
+        "cold, overruns counted wrong": 0.5,
+    }
