@@ -58,7 +58,7 @@ stages:
     rl.finish_share: 0.6  # A step does not wait for Lookup's long episodes.
     optim.lr: 5.0e-4
     optim.lr_by_name: {embed_tokens.weight: 3.0e-3}
-    trainer.max_steps: 300
+    trainer.max_steps: 600
     rl.teachers:
       general_low: {model: "${stage:general_low}", effort: low, tasks: [arithmetic, counting]}
       general_high: {model: "${stage:general_high}", effort: high, tasks: [arithmetic, counting]}
