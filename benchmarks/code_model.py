@@ -2,8 +2,8 @@
 
 `tiny`, with an MTP layer, learns on rows of 1,024 tokens. Half are the Python source of the installed PyTorch, of which
 every eighth file is held out, and half are that source with facts to recall. A brief run on the shortest such
-texts comes first. FOLDER/model is the result, and FOLDER/draft the same with its draft tuned. The overrides apply to
-every run.
+texts comes first. FOLDER/model is the result, and FOLDER/draft the same with its draft tuned, unless the overrides,
+which apply to every run, take the MTP layer away.
 """
 
 import math
@@ -74,6 +74,8 @@ def main(folder: Path, overrides: list[str]) -> None:
     fit("pretrain/tiny", *model, *primer, "optim.schedule=wsd", f"run.dir={folder}/primer")
     sources = f"data.train={{code: {{shards: {folder}/train}}, facts: {{shards: {folder}/facts}}}}"
     fit("pretrain/tiny", *model, sources, f"run.init_from={folder}/primer", f"run.dir={folder}/model")
+    if not recipe.model.num_nextn_predict_layers:
+        return
     draft = [*rows, "data.batch_size=4", "data.num_workers=2", "trainer.max_steps=150", *overrides]
     fit("draft/tune", *draft, f"data.train={folder}/train", f"run.init_from={folder}/model", f"run.dir={folder}/draft")
 
