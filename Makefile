@@ -26,7 +26,7 @@ test-slow: install
 
 # With a GPU, these run the kernels in bfloat16 and not in Triton's interpreter.
 ON_GPU := tests/ops tests/vision tests/inference tests/modules/test_kernels.py tests/modules/test_cuda_graphs.py \
-	tests/parallel/test_kernels_across_ranks.py
+	tests/parallel/test_kernels_across_ranks.py tests/rl/test_kernels.py
 
 test-gpu: install
 	$(BIN)/python -m pytest $(ON_GPU)
