@@ -76,7 +76,9 @@ class StopTheSweepOnce(Callback):
             self.marker.touch()
             signals = signal.getsignal(signal.SIGTERM).__self__
             os.kill(self.pid, signal.SIGINT)
+            deadline = time.monotonic() + 60
             while not signals.received:
+                assert time.monotonic() < deadline, "the sweep did not pass the signal on"
                 time.sleep(0.02)
 
 

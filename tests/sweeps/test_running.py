@@ -11,6 +11,7 @@ import pytest
 from k3lab.checkpoints import checkpoints_in
 from k3lab.runs.folder import RunFolder
 from k3lab.runs.metrics import read_metrics
+from k3lab.sweeps.launching import noting_signals
 from k3lab.sweeps.processes import PRELOADED
 from tests.conftest import ROOT
 from tests.sweeps.helpers import ARMS, BUILT_IN, outcomes, sweep, witnessed
@@ -66,6 +67,17 @@ def test_an_interrupted_sweep_continues_to_the_same_results(recipe, reference, f
     for name, outcome in outcomes(folder).items():
         for metric in ("val/loss", "spent/tokens", "spent/flops"):
             assert outcome.value(metric) == pytest.approx(outcomes(reference)[name].value(metric), rel=1e-6)
+
+
+def test_a_sweep_under_nohup_outlives_its_terminal():
+    previous = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        with noting_signals() as received:
+            signal.raise_signal(signal.SIGHUP)
+            signal.raise_signal(signal.SIGTERM)
+    finally:
+        signal.signal(signal.SIGHUP, previous)
+    assert received == [signal.SIGTERM]
 
 
 def test_a_diverged_trial_is_recorded_a_crashed_one_is_tried_again_and_the_rest_go_on(recipe, folder, capsys):
