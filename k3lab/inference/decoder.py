@@ -58,6 +58,11 @@ class Decoder:
 
     def __call__(self, tokens: list[int], slots: np.ndarray, settings: np.ndarray) -> Drawn:
         """Feed each sequence its token, and draw the next. Returns the tokens and their log-probabilities."""
+        drawn, _ = self._step(tokens, slots, settings)
+        return drawn
+
+    def _step(self, tokens: list[int], slots: np.ndarray, settings: np.ndarray) -> tuple[Drawn, Graph | None]:
+        """With the graph that gave the results, if one did."""
         positions, truncate = self.cache.advance(slots, self.tokens_fed), sampling.truncates(settings)
         columns = np.array([tokens, slots, positions, self.cache.places(slots, positions)])
         table = self.cache.table[slots, : pages_for(positions.max() + self.tokens_fed)]
@@ -66,10 +71,11 @@ class Decoder:
             documents = Documents(torch.arange(len(slots) + 1), self.device)
             context = Context(documents, cache=Continuation(self.cache, slots, positions, documents))
         elif self._may_capture and requested_kernels() != "torch":
-            return self._graph(Bucket.holding(len(slots), table.shape[1], truncate))(columns, table, settings)
+            graph = self._graph(Bucket.holding(len(slots), table.shape[1], truncate))
+            return graph(columns, table, settings), graph
         arrays = columns, np.ascontiguousarray(table), settings
         on_device = [torch.from_numpy(array).to(self.device) for array in arrays]
-        return self._forward(on_device[0], on_device[1], on_device[2], truncate, context)
+        return self._forward(on_device[0], on_device[1], on_device[2], truncate, context), None
 
     def _graph(self, bucket: Bucket) -> Graph:
         if self.cache.moves != self._moves:

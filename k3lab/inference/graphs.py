@@ -1,7 +1,7 @@
 """Decoding steps as CUDA graphs. A step's few hundred kernels take longer to launch than to run."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -15,6 +15,9 @@ FEWEST_PAGES = 32
 Drawn = tuple[Tensor, ...]  # Each with a row for each sequence: the tokens, their log-probabilities, and any more.
 # Takes the columns, the page table, the sampling settings, and whether to truncate.
 Forward = Callable[[Tensor, Tensor, Tensor, bool], Drawn]
+# Takes a step's results, each row's slot, and how many of its tokens are kept.
+Keep = Callable[[Drawn, Tensor, Tensor], None]
+Results = TypeVar("Results")
 
 
 def can_capture(device: torch.device) -> bool:
@@ -40,7 +43,7 @@ class Recorder:
     def __init__(self, device: torch.device) -> None:
         self._stream, self._pool = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
 
-    def capture(self, function: Callable[[], Drawn]) -> tuple[Callable[[], None], Drawn]:
+    def capture(self, function: Callable[[], Results]) -> tuple[Callable[[], None], Results]:
         """What replays `function`, and where its results appear."""
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
@@ -71,6 +74,8 @@ class Graph:
         self._inputs = self._host.to(device, copy=True)
         columns, table, settings = _parts(self._inputs, bucket)
         self._replay, self._results = recorder.capture(lambda: forward(columns, table, settings, bucket.truncate))
+        self._recorder = recorder
+        self._sequel: _Sequel | None = None
 
     def __call__(self, columns: np.ndarray, table: np.ndarray, settings: np.ndarray) -> Drawn:
         """The results are overwritten by the next step."""
@@ -80,6 +85,29 @@ class Graph:
         self._inputs.copy_(self._host, non_blocking=True)
         self._replay()
         return tuple(result[:rows] for result in self._results)
+
+    def then(self, keep: Keep, slots: np.ndarray, counts: np.ndarray) -> None:
+        """Apply `keep` to the last results, once the host has seen them and decided. It is a second graph."""
+        self._sequel = self._sequel or _Sequel(keep, self._results, self._recorder)
+        self._sequel(slots, counts)
+
+
+class _Sequel:
+    """Padding keeps one token in the spare slot, as all rows do during the capture."""
+
+    def __init__(self, keep: Keep, results: Drawn, recorder: Recorder) -> None:
+        self._host = torch.zeros(2, len(results[0]), dtype=torch.int64, pin_memory=results[0].is_cuda)
+        self._slots, self._counts = self._host.numpy()
+        self._counts[:] = 1
+        self._inputs = self._host.to(results[0].device, copy=True)
+        slots, counts = self._inputs
+        self._replay, _ = recorder.capture(lambda: keep(results, slots, counts))
+
+    def __call__(self, slots: np.ndarray, counts: np.ndarray) -> None:
+        rows = len(slots)
+        self._slots[:rows], self._counts[:rows], self._slots[rows:], self._counts[rows:] = slots, counts, 0, 1
+        self._inputs.copy_(self._host, non_blocking=True)
+        self._replay()
 
 
 def _parts(buffer: Tensor, bucket: Bucket) -> tuple[Tensor, Tensor, Tensor]:

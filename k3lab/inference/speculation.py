@@ -21,7 +21,10 @@ from k3lab.model.cache import PAGE
 
 
 class Speculator(Decoder):
-    """A round has fixed shapes and never waits for the device, so it is one CUDA graph as a plain step is."""
+    """A round has fixed shapes and never waits for the device, so it is one CUDA graph as a plain step is.
+
+    The host then decides how many tokens are kept, since a stop may come early, and a second graph keeps them.
+    """
 
     def __init__(
         self, model: K3, cache: Cache, banned: Tensor, dtype: torch.dtype, cuda_graphs: bool, draft_tokens: int
@@ -38,14 +41,20 @@ class Speculator(Decoder):
 
     def extend(self, running: Sequence[Generation], slots: np.ndarray, settings: np.ndarray) -> None:
         """One round: each generation gains from 1 to `tokens_fed` tokens."""
-        tokens, log_probs, accepted, features, *projected = self([g.tokens[-1] for g in running], slots, settings)
-        counts = np.array(list(map(self._append, running, tokens.tolist(), log_probs.tolist(), accepted.tolist())))
+        drawn, graph = self._step([generation.tokens[-1] for generation in running], slots, settings)
+        counts = np.array(list(map(self._append, running, *(part.tolist() for part in drawn[:3]))))
         self.cache.lengths[slots] -= self.tokens_fed - counts
-        own, kept = torch.from_numpy(np.stack([slots, counts])).to(self.device)
+        if graph:
+            graph.then(self._keep, slots, counts)
+        else:
+            self._keep(drawn, *torch.from_numpy(np.stack([slots, counts])).to(self.device))
+
+    def _keep(self, drawn: Drawn, slots: Tensor, counts: Tensor) -> None:
+        features, *projected = drawn[3:]
         for step, inputs in zip((step for step in self._steps if isinstance(step, KDAStep)), projected, strict=True):
-            step.replay(inputs, self.cache, own, kept)
-        last = features[torch.arange(len(own), device=self.device), kept - 1]
-        self.draft.last_features(self.cache).index_copy_(0, own, last)
+            step.replay(inputs, self.cache, slots, counts)
+        last = features.take_along_dim(counts[:, None, None] - 1, 1)[:, 0]
+        self.draft.last_features(self.cache).index_copy_(0, slots, last)
 
     def _append(self, generation: Generation, tokens: list[int], log_probs: list[float], accepted: int) -> int:
         """How many it took. A stop may come before the last."""

@@ -116,13 +116,13 @@ def test_graphs_do_not_outlive_pools_that_moved_before_memory_ran_out(captures, 
     assert_as_in_one_pass(engine, [first])
 
 
-def test_a_round_of_speculation_is_one_graph(captures):
+def test_a_round_of_speculation_is_one_graph_and_keeping_its_tokens_another(captures):
     engine = engine_for(toy_model(**DRAFT).double(), draft_tokens=2)
     for _ in range(2):
         assert_as_in_one_pass(engine, engine.generate([text(29), text(4)], samplings(9, 4, top_k=30)))
         train(engine.model)
         engine.refresh()
-    assert len(captures) == 2
+    assert len(captures) == 4  # A refresh makes a new draft step, and with it new graphs.
 
 
 def test_graphs_outlive_an_update_and_see_it(captures):

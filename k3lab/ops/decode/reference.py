@@ -69,7 +69,6 @@ def kda_look_ahead(projected: Tensor, weights: KDAWeights, windows: Tensor, stat
 def kda_replay(
     projected: Tensor, weights: KDAWeights, windows: Tensor, states: Tensor, slots: Tensor, counts: Tensor
 ) -> None:
-    projected = projected[:, : int(counts.max())]
     history, (_, k, v, g, beta), _ = _round_inputs(projected, weights, windows.index_select(0, slots))
     newest = counts[:, None] + torch.arange(windows.shape[1], device=counts.device)
     windows.index_copy_(0, slots, history.take_along_dim(newest[..., None], 1))
