@@ -26,6 +26,9 @@ TOOL = {
         "parameters": {"type": "object", "properties": {"item": {"type": "string"}}, "required": ["item"]},
     },
 }
+# The first thought opens with one. Otherwise a medium episode would begin as a long one does, and a budget that
+# rules out the long style would teach the model to make no call at all.
+PLANS: dict[Style, str] = {"short": "[none]", "medium": "[half]", "long": "[all]"}
 NO_SUCH_CALL = "There is no such tool or item."
 
 
@@ -50,7 +53,7 @@ class Lookup(GeneratedTask):
         self.items, self.changed = items, changed
         self.max_turns = items[1] + 1
         totals = map(str, range(10, items[1] * max(PRICES) + 1))  # or the rare ones would take two tokens
-        self.words = [*USUAL_PRICES, *(f"[+{price}]" for price in PRICES), *totals, NO_SUCH_CALL]
+        self.words = [*PLANS.values(), *USUAL_PRICES, *(f"[+{price}]" for price in PRICES), *totals, NO_SUCH_CALL]
 
     def draw(self, random: Random) -> tuple[dict[str, Any], int]:
         items = random.sample(list(USUAL_PRICES), random.randint(*self.items))
@@ -69,8 +72,8 @@ class Lookup(GeneratedTask):
     def solve(self, problem: Problem, style: Style) -> Sequence[Message]:
         items = problem.data["items"]
         asked = {"short": 0, "medium": len(items) // 2, "long": len(items)}[style]
-        # A thought opens with the item just looked up. What follows that in the list is the next one, or the end.
-        latest = ["", *items]
+        # A later thought opens with the item just looked up. What follows that in the list is the next one, or the end.
+        latest = [PLANS[style], *items]
         calls = [
             Message("assistant", [], latest[index] + item, tool_calls=[ToolCall("price", {"item": item})])
             for index, item in enumerate(items[:asked])

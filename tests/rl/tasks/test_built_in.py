@@ -145,6 +145,13 @@ def test_every_style_of_coding_runs_the_listing_from_a_word_in_it():
             assert coding.run(coding.parse(text_of(reply)), coding.WORD) == words[-1]
 
 
+def test_one_token_at_the_start_of_a_lookup_chooses_its_style(encoder):
+    task = Lookup()
+    for problem in task.problems("train", 10):
+        thoughts = [task.solve(problem, style)[0].reasoning for style in STYLES]
+        assert len({encoder.tokenizer.encode(thought)[0] for thought in thoughts}) == 3
+
+
 def test_the_tool_answers_each_call_even_a_wrong_one():
     task = Lookup()
     problem = task.problems("train", 1)[0]
