@@ -25,40 +25,47 @@ stages:
     rollouts.efforts: [max]  # It answers alike at every effort.
     budgets.in_advance: false  # The experts estimate them from it, side by side.
 
-  general_max: &general
+  agent_max: &agent
     extends: rl/expert
     run.init_from: ${stage:cold_start}
     data.batch_size: 32
     optim.lr: 4.0e-4
     trainer.max_steps: 36
-    rollouts.tasks: [arithmetic, counting]
+    rollouts.tasks: [lookup]
     rollouts.efforts: [max]
     rl.tau: 2.0
   # From the cold start, the penalty on long traces drives out the medium ones too, and high ends where low does.
-  general_high:
-    <<: [&high {rollouts.efforts: [high], rl.tau: 0.85, trainer.max_steps: 60}, *general]
-    run.init_from: ${stage:general_max}
-  general_low: {<<: *general, rollouts.efforts: [low], rl.tau: 0.5}
-  agent_max: &agent {<<: *general, rollouts.tasks: [lookup]}
-  agent_high: {<<: [*high, *agent], run.init_from: "${stage:agent_max}"}
+  agent_high:
+    <<: [&high {rollouts.efforts: [high], rl.tau: 0.85}, *agent]
+    run.init_from: ${stage:agent_max}
+    trainer.max_steps: 60
   agent_low: {<<: *agent, rollouts.efforts: [low], rl.tau: 0.4}
-  coding_max: &coding {<<: *general, rollouts.tasks: [coding]}
-  coding_high: {<<: [*high, *coding], run.init_from: "${stage:coding_max}"}
-  coding_low: {<<: *coding, rollouts.efforts: [low], rl.tau: 0.5, trainer.max_steps: 60}
+  coding_max: &coding {<<: *agent, rollouts.tasks: [coding]}
+  coding_high: {<<: [*high, *coding], run.init_from: "${stage:coding_max}", trainer.max_steps: 60}
+  coding_low: {<<: *coding, rollouts.efforts: [low], rl.tau: 0.5, trainer.max_steps: 100}
+  # Two tasks share these steps, and a model that works in its head would learn 512 answers by heart.
+  general_max: &general
+    <<: *agent
+    rollouts.tasks: [arithmetic, counting]
+    rollouts.problems: 1536
+    trainer.max_steps: 100
+  general_high: {<<: [*high, *general], run.init_from: "${stage:general_max}"}
+  general_low: {<<: *general, rollouts.efforts: [low], rl.tau: 0.5}
 
   # The low experts again, without the budget rule.
-  general_control: {<<: *general, rollouts.efforts: [low], rl.tau: null}
   agent_control: {<<: *agent, rollouts.efforts: [low], rl.tau: null}
-  coding_control: {<<: *coding, rollouts.efforts: [low], rl.tau: null, trainer.max_steps: 60}
+  coding_control: {<<: *coding, rollouts.efforts: [low], rl.tau: null, trainer.max_steps: 100}
+  general_control: {<<: *general, rollouts.efforts: [low], rl.tau: null}
 
   student:
     extends: distill/student
     run.init_from: ${stage:cold_start}
     data.batch_size: 256
+    rollouts.problems: 8192  # They need no budgets, and on a few the student drifts from its teachers on all others.
     rl.finish_share: 0.6  # A step does not wait for Lookup's long episodes.
-    optim.lr: 5.0e-4
+    optim.lr: 2.5e-4
     optim.lr_by_name: {embed_tokens.weight: 3.0e-3}
-    trainer.max_steps: 600
+    trainer.max_steps: 500
     rl.teachers:
       general_low: {model: "${stage:general_low}", effort: low, tasks: [arithmetic, counting]}
       general_high: {model: "${stage:general_high}", effort: high, tasks: [arithmetic, counting]}

@@ -12,6 +12,9 @@ from tests.runs.helpers import fit
 
 pytest.importorskip("triton")
 
+TOGETHER = [("auto", "bf16-mixed", 0.03)]  # On a card, KDA's kernels take no float32.
+APART = [("triton", "32-true", 1e-4), *TOGETHER]
+
 
 @pytest.fixture(scope="module")
 def recipe(tmp_path_factory):
@@ -28,9 +31,7 @@ def recipe(tmp_path_factory):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("kernels", "precision", "rounding"), [("triton", "32-true", 1e-4), ("auto", "bf16-mixed", 0.03)]
-)
+@pytest.mark.parametrize(("kernels", "precision", "rounding"), TOGETHER if DEVICE == "cuda" else APART)
 def test_sampler_and_trainer_agree_and_leave_the_teacher_together(recipe, tmp_path, kernels, precision, rounding):
     device = f"trainer.accelerator={DEVICE}", "trainer.devices=1", f"trainer.precision={precision}"
     sizes = "rollouts.tasks=[coin]", "data.batch_size=1", "rl.group_size=2", "rollouts.max_tokens=3"
