@@ -39,7 +39,7 @@ def main(recipe: str, batches: list[int], drafts: list[int], prompt: int, rounds
     print("|---" * (2 + len(drafts)) + "|")
     for batch in batches:
         plain, *others = (time_round(model, prompts[:batch], rounds, count) for count in (0, *drafts))
-        print(f"| {batch} | {plain:.2f} |", *(f"{ms / plain:.2f} |" for ms in others), flush=True)
+        print(f"| {batch} | {plain:.2f} |", *(f"{ms / plain:.2f}× |" for ms in others), flush=True)
 
 
 if __name__ == "__main__":

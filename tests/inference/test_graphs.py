@@ -1,6 +1,7 @@
 """The graph path: on a GPU as it is, and elsewhere with a recorder that replays operations as a CUDA graph would."""
 
 from dataclasses import replace
+from itertools import count
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 import k3lab
 from k3lab.inference import Sampling, decoder
-from k3lab.inference.graphs import Bucket
+from k3lab.inference.graphs import Bucket, Graph
 from k3lab.model import K3, Cache
 from k3lab.ops.decode import KDAWeights, kda_look_ahead, kda_replay
 from k3lab.ops.dispatch import use_kernels
@@ -77,7 +78,7 @@ def train(model):
 
 
 def test_buckets():
-    rows = [Bucket.holding(count, 1, False).rows for count in (1, 8, 9, 48, 64, 65, 96, 97, 3000)]
+    rows = [Bucket.holding(size, 1, False).rows for size in (1, 8, 9, 48, 64, 65, 96, 97, 3000)]
     assert rows == [8, 8, 16, 64, 64, 96, 96, 128, 3072]
     assert [Bucket.holding(1, pages, False).pages for pages in (1, 32, 33)] == [32, 32, 64]
 
@@ -123,6 +124,31 @@ def test_a_round_of_speculation_is_one_graph_and_keeping_its_tokens_another(capt
         train(engine.model)
         engine.refresh()
     assert len(captures) == 4  # A refresh makes a new draft step, and with it new graphs.
+
+
+@pytest.mark.parametrize("failing_round", [None, 3])
+def test_rounds_follow_the_batch_and_the_cache_and_leave_exact_checkpoints(captures, monkeypatch, failing_round):
+    monkeypatch.setattr("k3lab.model.cache.FIRST_PAGES", 1)
+    monkeypatch.setattr("k3lab.ops.decode.reference.VALUES_AT_ONCE", 2**30)  # Only a CPU sorts rows by length.
+    rounds, then = count(1), Graph.then
+
+    def may_fail(*arguments):
+        if next(rounds) == failing_round:
+            raise torch.OutOfMemoryError
+        then(*arguments)
+
+    monkeypatch.setattr(Graph, "then", may_fail)
+    engine = engine_for(toy_model(**DRAFT).double(), draft_tokens=3, prefix_cache=True)
+    generations = [engine.submit(text(29), *samplings(14))]
+    engine.step(), engine.step()
+    generations += engine.submit_group(text(5), samplings(*range(2, 11)))
+    if failing_round:
+        with pytest.raises(torch.OutOfMemoryError):
+            finish(engine)
+    finish(engine)
+    later = engine.generate([generation.sequence.then(text(2)) for generation in generations], *samplings(4))
+    assert failing_round or all(generation.cached_tokens for generation in later)
+    assert_as_in_one_pass(engine, generations + later)
 
 
 def test_graphs_outlive_an_update_and_see_it(captures):
