@@ -34,7 +34,7 @@ stages:
     rollouts.tasks: [lookup]
     rollouts.efforts: [max]
     rl.tau: 2.0
-  # From the cold start, the penalty on long traces drives out the medium ones too, and high ends where low does.
+  # High starts from max with a lower τ, as in the report.
   agent_high:
     <<: [&high {rollouts.efforts: [high], rl.tau: 0.85}, *agent]
     run.init_from: ${stage:agent_max}
@@ -43,7 +43,7 @@ stages:
   coding_max: &coding {<<: *agent, rollouts.tasks: [coding]}
   coding_high: {<<: [*high, *coding], run.init_from: "${stage:coding_max}", trainer.max_steps: 60}
   coding_low: {<<: *coding, rollouts.efforts: [low], rl.tau: 0.5, trainer.max_steps: 100}
-  # Two tasks share these steps, and a model that works in its head would learn 512 answers by heart.
+  # Two tasks share these steps, and the low expert overfits 512 problems.
   general_max: &general
     <<: *agent
     rollouts.tasks: [arithmetic, counting]
