@@ -34,14 +34,10 @@ stages:
     rollouts.tasks: [lookup]
     rollouts.efforts: [max]
     rl.tau: 2.0
-  # High starts from max with a lower τ, as in the report.
-  agent_high:
-    <<: [&high {rollouts.efforts: [high], rl.tau: 0.85}, *agent]
-    run.init_from: ${stage:agent_max}
-    trainer.max_steps: 60
+  agent_high: {<<: *agent, rollouts.efforts: [high], rl.tau: 0.85, trainer.max_steps: 60}
   agent_low: {<<: *agent, rollouts.efforts: [low], rl.tau: 0.4}
   coding_max: &coding {<<: *agent, rollouts.tasks: [coding]}
-  coding_high: {<<: [*high, *coding], run.init_from: "${stage:coding_max}", trainer.max_steps: 60}
+  coding_high: {<<: *coding, rollouts.efforts: [high], rl.tau: 0.85, trainer.max_steps: 60}
   coding_low: {<<: *coding, rollouts.efforts: [low], rl.tau: 0.5, trainer.max_steps: 100}
   # Two tasks share these steps, and the low expert overfits 512 problems.
   general_max: &general
@@ -49,7 +45,7 @@ stages:
     rollouts.tasks: [arithmetic, counting]
     rollouts.problems: 1536
     trainer.max_steps: 100
-  general_high: {<<: [*high, *general], run.init_from: "${stage:general_max}"}
+  general_high: {<<: *general, rollouts.efforts: [high], rl.tau: 0.85}
   general_low: {<<: *general, rollouts.efforts: [low], rl.tau: 0.5}
 
   # The low experts again, without the budget rule.
