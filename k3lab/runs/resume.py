@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -99,15 +100,20 @@ def forbidden_changes(old: Recipe, new: Recipe) -> list[str]:
     for key in before | after:
         free = any(f"{key}.".startswith(f"{allowed}.") for allowed in MAY_CHANGE)
         raised = key == "trainer.max_steps" and after[key] > before[key]
-        if not free and not raised and before.get(key) != after.get(key):
-            was, now = (
-                json.dumps(side[key], ensure_ascii=False) if key in side else "unset" for side in (before, after)
-            )
-            changes.append(f"{key}: was {was}, now {now}")
+        was, now = before.get(key), after.get(key)
+        if not free and not raised and was != now and _beside(old, was) != _beside(new, now):
+            shown = [json.dumps(side[key], ensure_ascii=False) if key in side else "unset" for side in (before, after)]
+            changes.append(f"{key}: was {shown[0]}, now {shown[1]}")
     # The first pattern that matches wins, so their order is a setting too.
     if not changes and list(old.optim.lr_by_name) != list(new.optim.lr_by_name):
         changes.append("optim.lr_by_name: the patterns are in another order")
     return changes
+
+
+def _beside(recipe: Recipe, value: Any) -> Any:
+    """A path beside the run's folder, relative to it. A chain's stages name each other so, and move together."""
+    neighbours = f"{recipe.run.dir.parent}{os.sep}"
+    return Path(value.removeprefix(neighbours)) if isinstance(value, str) and value.startswith(neighbours) else value
 
 
 def prepare_to_resume(folder: RunFolder, history: History, recipe: Recipe) -> None:

@@ -33,7 +33,7 @@ stages:
 """
 
 
-def test_a_chain_learns_and_goes_on_from_where_it_failed(tmp_path, monkeypatch, capsys):
+def test_a_chain_learns_and_goes_on_from_where_it_failed_after_a_move(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("K3LAB_CACHE", str(tmp_path / "cache"))
     recipe, folder = tmp_path / "chain.yaml", tmp_path / "run"
     (tmp_path / "sft.yaml").write_text(MODEL + COLD_START)
@@ -43,6 +43,7 @@ def test_a_chain_learns_and_goes_on_from_where_it_failed(tmp_path, monkeypatch, 
     assert fit(recipe, folder, *words, f"stages.student.{callback('Crash', step=10)}") == 1
     assert "The stage student failed: ConnectionAbortedError" in capsys.readouterr().err
     assert (steps_saved(folder / "student"), (folder / "summary.json").exists()) == ([8], False)
+    folder = folder.rename(tmp_path / "moved")
     finished = snapshot(folder / "cold_start") | snapshot(folder / "low_expert")
 
     assert fit(recipe, folder, *words) == 0

@@ -105,6 +105,16 @@ def test_only_the_way_a_run_is_hosted_and_watched_may_change(recipe, override, a
     assert (forbidden_changes(load_recipe(recipe), load_recipe(recipe, [override])) == []) == allowed
 
 
+@pytest.mark.parametrize(
+    ("folder", "source", "allowed"),
+    [("new/b", "new/a", True), ("new/b", "old/a", True), ("new/b", "new/c", False), ("old/b", "new/a", False)],
+)
+def test_a_run_may_move_with_the_model_beside_it(recipe, folder, source, allowed):
+    old = load_recipe(recipe, ["run.dir=old/b", "run.init_from=old/a"])
+    new = load_recipe(recipe, [f"run.dir={folder}", f"run.init_from={source}"])
+    assert forbidden_changes(old, new) == ([] if allowed else [f'run.init_from: was "old/a", now "{source}"'])
+
+
 def test_more_steps_continue_the_run_and_explain_the_schedule(recipe, finished, reference, capsys):
     assert fit(recipe, finished, "trainer.max_steps=8") == 0
     rows = read_metrics(finished / "metrics.csv")
