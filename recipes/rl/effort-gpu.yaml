@@ -12,7 +12,7 @@ rollouts:
 
 budgets:
   quantile: 1.0  # The long style's length, if any correct sample has it.
-  samples: 16  # Of 8, none has it for one problem in ten.
+  samples: 12  # Of 8, none has it for one problem in ten.
 
 run:
   threads: 1
@@ -25,23 +25,30 @@ stages:
     rollouts.efforts: [max]  # It answers alike at every effort.
     budgets.in_advance: false  # The experts estimate them from it, side by side.
 
-  agent_max: &agent
+  coding_max: &coding
     extends: rl/expert
     run.init_from: ${stage:cold_start}
     data.batch_size: 32
     optim.lr: 4.0e-4
     trainer.max_steps: 36
-    rollouts.tasks: [lookup]
+    rollouts.tasks: [coding]
     rollouts.efforts: [max]
     rl.tau: 2.0
-  agent_high: {<<: *agent, rollouts.efforts: [high], rl.tau: 0.85, trainer.max_steps: 60}
-  agent_low: {<<: *agent, rollouts.efforts: [low], rl.tau: 0.4}
-  coding_max: &coding {<<: *agent, rollouts.tasks: [coding]}
   coding_high: {<<: *coding, rollouts.efforts: [high], rl.tau: 0.85, trainer.max_steps: 60}
   coding_low: {<<: *coding, rollouts.efforts: [low], rl.tau: 0.5, trainer.max_steps: 100}
+  # The plan is one token, which the head can choose. Larger steps of Muon on rewards that are luck would spoil the sums.
+  agent_max: &agent
+    <<: *coding
+    rollouts.tasks: [lookup]
+    optim.lr: 1.0e-4
+    optim.lr_by_name: {lm_head.weight: 2.0e-3}
+    optim.decay_fraction: 0.8
+    optim.final_lr_fraction: 0.02
+  agent_high: {<<: *agent, rollouts.efforts: [high], rl.tau: 0.85, trainer.max_steps: 50}
+  agent_low: {<<: *agent, rollouts.efforts: [low], rl.tau: 0.4}
   # Two tasks share these steps, and the low expert overfits 512 problems.
   general_max: &general
-    <<: *agent
+    <<: *coding
     rollouts.tasks: [arithmetic, counting]
     rollouts.problems: 1536
     trainer.max_steps: 100
@@ -56,12 +63,14 @@ stages:
   student:
     extends: distill/student
     run.init_from: ${stage:cold_start}
-    data.batch_size: 256
+    data.batch_size: 512
     rollouts.problems: 8192  # They need no budgets, and on a few the student drifts from its teachers on all others.
     rl.finish_share: 0.6  # A step does not wait for Lookup's long episodes.
-    optim.lr: 2.5e-4
-    optim.lr_by_name: {embed_tokens.weight: 3.0e-3}
-    trainer.max_steps: 500
+    optim.lr: 5.0e-4
+    optim.lr_by_name: {embed_tokens.weight: 3.0e-3, lm_head.weight: 1.5e-3}  # The efforts' tokens must move apart.
+    optim.decay_fraction: 0.6
+    optim.final_lr_fraction: 0.02
+    trainer.max_steps: 340
     rl.teachers:
       general_low: {model: "${stage:general_low}", effort: low, tasks: [arithmetic, counting]}
       general_high: {model: "${stage:general_high}", effort: high, tasks: [arithmetic, counting]}
