@@ -36,7 +36,7 @@ stages:
     rl.tau: 2.0
   coding_high: {<<: *coding, rollouts.efforts: [high], rl.tau: 0.85, trainer.max_steps: 60}
   coding_low: {<<: *coding, rollouts.efforts: [low], rl.tau: 0.5, trainer.max_steps: 100}
-  # The plan is one token, which the head can choose. Larger steps of Muon on rewards that are luck would spoil the sums.
+  # The plan is one token, which the head can choose. The rest of the reward is luck, on which Muon would spoil the sums.
   agent_max: &agent
     <<: *coding
     rollouts.tasks: [lookup]
@@ -70,7 +70,7 @@ stages:
     optim.lr_by_name: {embed_tokens.weight: 3.0e-3, lm_head.weight: 1.5e-3}  # The efforts' tokens must move apart.
     optim.decay_fraction: 0.6
     optim.final_lr_fraction: 0.02
-    trainer.max_steps: 340
+    trainer.max_steps: 500
     rl.teachers:
       general_low: {model: "${stage:general_low}", effort: low, tasks: [arithmetic, counting]}
       general_high: {model: "${stage:general_high}", effort: high, tasks: [arithmetic, counting]}
