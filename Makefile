@@ -22,7 +22,7 @@ test: install
 	$(PYTEST) -m 'not slow'
 
 test-slow: install
-	$(PYTEST) -m slow
+	$(PYTEST) -m slow --durations 20
 
 # With a GPU, these run the kernels in bfloat16 and not in Triton's interpreter.
 ON_GPU := tests/ops tests/vision tests/inference tests/modules/test_kernels.py tests/modules/test_cuda_graphs.py \
