@@ -59,7 +59,9 @@ class RLModule(TextModule):
         assert advantages is not None
         loss = token_losses(log_probs, batch.sampled_log_probs, advantages, config).sum()
         self._count_tokens(batch, log_probs.detach())
-        return Losses(loss, loss.detach()[None], batch.loss_mask.sum()[None])
+        # All that a flat step has is η on the sampler's rounding, which the optimizer would scale up to a full step.
+        objective = 0 * loss if self._data.is_flat else loss
+        return Losses(objective, loss.detach()[None], batch.loss_mask.sum()[None])
 
     def _count_tokens(self, batch: RolloutBatch, log_probs: Tensor) -> None:
         low, high = map(math.log, self._data.config.ratio_bounds)

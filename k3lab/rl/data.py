@@ -48,6 +48,7 @@ class RolloutDataModule(LightningDataModule):
         self.prompts, self.budgets, self.budget_config, self.seed = prompts, budgets, budget_config, seed
         self.scored: list[Scored] = []  # Of the latest step, as are the verdicts.
         self.verdicts: Counter[str] = Counter()
+        self.is_flat = False  # Whether no group of the latest step, on any rank, had unequal rewards.
         self.lost: Counter[str] = Counter()  # Over the whole run, by kind.
         self._batches: list[RolloutBatch] = []
 
@@ -130,6 +131,7 @@ class RolloutDataModule(LightningDataModule):
             for batch, log_probs in zip(batches, taught, strict=True):
                 batch.teacher_log_probs = log_probs
         else:
+            self.is_flat = not any(self.ranks.gather(any(item.advantage for item in self.scored)))
             for batch, part in zip(batches, parts, strict=True):
                 lengths = torch.tensor([item.member.output_tokens for item in part], dtype=torch.int64)
                 batch.advantages = torch.tensor([item.advantage for item in part]).repeat_interleave(lengths)

@@ -92,6 +92,14 @@ def test_a_step_divides_by_all_its_sampled_tokens_and_not_by_each_reply_s(cold_s
     assert module.last_step.grad_norm == pytest.approx(float(norm), rel=1e-3)
 
 
+def test_equal_rewards_leave_the_weights_exactly_as_they_were(cold_start, expert_recipe, tmp_path):
+    """With τ = 0.01 every member overruns."""
+    assert fit(expert_recipe, tmp_path, "rollouts.tasks=[chat]", "rl.tau=0.01", "rollouts.val_problems=1") == 0
+    assert {row["train/flat_groups"] for row in read_metrics(tmp_path / "metrics.csv")} == {1}
+    before, after = (sampler_of(folder).model.state_dict() for folder in (cold_start, tmp_path))
+    torch.testing.assert_close(after, before, atol=0, rtol=0)
+
+
 def test_a_run_survives_losing_every_sample(expert_recipe, tmp_path):
     broken = ["rollouts.tasks=[chat]", "tasks.chat.init_args.fault=always", "rollouts.temperature=0.1"]
     broken.append("model.num_nextn_predict_layers=1")  # A layer that RL never runs.
