@@ -40,12 +40,13 @@ stages:
   agent_max: &agent
     <<: *coding
     rollouts.tasks: [lookup]
+    trainer.max_steps: 24
     optim.lr: 1.0e-4
     optim.lr_by_name: {lm_head.weight: 2.0e-3}
     optim.decay_fraction: 0.8
     optim.final_lr_fraction: 0.02
   agent_high: {<<: *agent, rollouts.efforts: [high], rl.tau: 0.85, trainer.max_steps: 50}
-  agent_low: {<<: *agent, rollouts.efforts: [low], rl.tau: 0.4}
+  agent_low: {<<: *agent, rollouts.efforts: [low], rl.tau: 0.4, trainer.max_steps: 36}
   # Two tasks share these steps, and the low expert overfits 512 problems.
   general_max: &general
     <<: *coding
@@ -56,7 +57,7 @@ stages:
   general_low: {<<: *general, rollouts.efforts: [low], rl.tau: 0.5}
 
   # The low experts again, without the budget rule.
-  agent_control: {<<: *agent, rollouts.efforts: [low], rl.tau: null}
+  agent_control: {<<: *agent, rollouts.efforts: [low], rl.tau: null, trainer.max_steps: 36}
   coding_control: {<<: *coding, rollouts.efforts: [low], rl.tau: null, trainer.max_steps: 100}
   general_control: {<<: *general, rollouts.efforts: [low], rl.tau: null}
 
@@ -70,7 +71,7 @@ stages:
     optim.lr_by_name: {embed_tokens.weight: 3.0e-3, lm_head.weight: 1.5e-3}  # The efforts' tokens must move apart.
     optim.decay_fraction: 0.6
     optim.final_lr_fraction: 0.02
-    trainer.max_steps: 500
+    trainer.max_steps: 310
     rl.teachers:
       general_low: {model: "${stage:general_low}", effort: low, tasks: [arithmetic, counting]}
       general_high: {model: "${stage:general_high}", effort: high, tasks: [arithmetic, counting]}
