@@ -6,14 +6,14 @@ import threading
 import time
 import traceback
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, replace
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NoReturn, TypeVar
 
-from k3lab.datamodules.samples import Message
+from k3lab.datamodules.samples import Media, Message
 from k3lab.errors import UserError
-from k3lab.rl.tasks.base import Context, Environment, Step
+from k3lab.rl.tasks.base import Context, Environment, Problem, Step, Task
 from k3lab.rl.user_function import FunctionError
 
 log = logging.getLogger(__name__)
@@ -41,6 +41,7 @@ class Guard:
             raise UserError(f"timeout must be a positive number of seconds, got {timeout}")
         self.timeout = timeout
         self.lost: Counter[str] = Counter()
+        self._unclosed = 0
 
     def reset(self, environment: Environment) -> "Pending[Context]":
         return Pending(self, environment, lambda: _checked_context(environment.reset()))
@@ -48,8 +49,19 @@ class Guard:
     def step(self, environment: Environment, reply: Message) -> "Pending[Step]":
         return Pending(self, environment, lambda: _checked_step(environment.step(reply)))
 
+    def release(self, environment: Environment) -> None:
+        """Close it. The episode is over by now, so a failure costs no sample."""
+        try:
+            environment.close()
+        except Exception:  # Whatever a user's code raises is reported.
+            self._unclosed += 1
+            if self._unclosed <= REPORTS_PER_KIND:
+                log.exception("An environment could not be closed")
+
     def close(self) -> None:
         """Report the totals."""
+        if self._unclosed:
+            log.warning("%d environments could not be closed", self._unclosed)
         if self.lost:
             kinds = ", ".join(f"{kind}: {count}" for kind, count in self.lost.most_common())
             log.warning("%d samples were lost to their environment (%s)", self.lost.total(), kinds)
@@ -107,9 +119,40 @@ class Pending(Generic[Outcome]):
             self._future.set_result(Lost("raised", f"its environment raised\n{traceback.format_exc().rstrip()}"))
 
 
+def build_environment(task: Task, problem: Problem, seed: int) -> Environment:
+    """If the task cannot, its error is put off until `reset`, where a guard reports it."""
+    try:
+        return task.environment(problem, seed)
+    except Exception as error:  # noqa: BLE001 (raised again on first use)
+        return _Unbuilt(error)
+
+
+class _Unbuilt(Environment):
+    is_instant = True
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+    def reset(self) -> NoReturn:
+        raise self.error
+
+    def step(self, reply: Message) -> NoReturn:
+        raise self.error
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> NoReturn:
+        raise self.error
+
+
+def _check_messages(messages: Sequence[Message]) -> None:
+    for message in messages:
+        if not isinstance(message, Message) or not all(isinstance(part, str | Media) for part in message.content):
+            raise TypeError(f"a model can be shown a Message of text and Media, not {message!r:.100}")
+
+
 def _checked_context(context: object) -> Context:
     if not isinstance(context, Context):
         raise TypeError(f"reset must return a Context, not {context!r:.100}")
+    _check_messages(context.messages)
     return context
 
 
@@ -117,6 +160,7 @@ def _checked_step(step: object) -> Step | Lost:
     if not isinstance(step, Step):
         raise TypeError(f"step must return a Step, not {step!r:.100}")
     if step.reward is None:
+        _check_messages(step.observations if step.context is None else _checked_context(step.context).messages)
         return step
     if isinstance(step.reward, str) or not math.isfinite(step.reward):
         return Lost("not_finite", f"its reward is {step.reward!r:.100}, which is not a finite number")

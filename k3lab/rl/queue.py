@@ -72,5 +72,4 @@ class RolloutQueue:
     def close(self) -> None:
         for group in self.groups.values():
             for member in group.members:
-                if member.environment is not None:
-                    member.environment.close()
+                self.sampler.release(member)

@@ -143,7 +143,13 @@ class Sampler:
         try:
             return self._guard.reset(environment).result()
         finally:
-            environment.close()
+            self._guard.release(environment)
+
+    def release(self, member: Trajectory) -> None:
+        """Close its environment, if it still has one."""
+        if member.environment is not None:
+            self._guard.release(member.environment)
+            member.environment = None
 
     def close(self) -> None:
         self._guard.close()
@@ -246,9 +252,7 @@ class Sampler:
             member.lost = outcome.kind
         else:
             member.reward, member.cut_off = outcome or 0.0, outcome is None
-        if member.environment is not None:
-            member.environment.close()
-            member.environment = None
+        self.release(member)
 
 
 def _has_turns(group: Group) -> bool:

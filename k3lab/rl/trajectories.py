@@ -6,6 +6,7 @@ from typing import Any, Self
 import numpy as np
 
 from k3lab.datamodules import Encoded
+from k3lab.rl.guard import build_environment
 from k3lab.rl.tasks import Environment, Problem, Task
 
 
@@ -92,7 +93,7 @@ class Group:
         return [member for member in self.members if member.reward is not None]
 
     def new_environment(self) -> Environment:
-        return self.task.environment(self.problem, self.seed)
+        return build_environment(self.task, self.problem, self.seed)
 
     def length(self, member: Trajectory) -> int:
         """T, which the budget bounds: thinking for a general task, and all output for an agent's."""

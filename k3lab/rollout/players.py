@@ -14,7 +14,7 @@ from k3lab.datamodules.samples import Message
 from k3lab.errors import UserError
 from k3lab.pretrained import load_engine
 from k3lab.rl.endpoint import EndpointError
-from k3lab.rl.guard import Guard, Lost
+from k3lab.rl.guard import Guard, Lost, build_environment
 from k3lab.rl.recording import Policy, Recording
 from k3lab.rl.sampler import Sampler
 from k3lab.rl.tasks import Environment
@@ -59,10 +59,11 @@ def _on_threads(settings: Settings, policies: _Policies, jobs: Sequence[Job]) ->
 
 
 def _play(guard: Guard, policies: _Policies, job: Job) -> Outcome:
-    with closing(Recording(job.task.environment(job.problem, job.seed))) as recording:
-        policy = policies(job, recording.environment)
+    recording = Recording(build_environment(job.task, job.problem, job.seed))
+    try:
         if isinstance(opening := guard.reset(recording).result(), Lost):
             return Outcome.of(job, recording, None, opening.detail)
+        policy = policies(job, recording.environment)
         for _ in range(job.task.max_turns):
             try:
                 reply = policy(recording.contexts[-1])
@@ -77,6 +78,8 @@ def _play(guard: Guard, policies: _Policies, job: Job) -> Outcome:
             if step.done:
                 return Outcome.of(job, recording, step.reward)
         return Outcome.of(job, recording, None)
+    finally:
+        guard.release(recording)
 
 
 class _RecordedGroup(Group):

@@ -86,6 +86,8 @@ class Coin(Task):
 class Toss(Environment):
     def __init__(self, task, problem):
         self.task, self.problem, self.turns = task, problem, 0
+        if task.fault == "unbuilt":
+            raise OSError("no such table")
 
     def reset(self):
         return Context([Message("user", [self.problem.data["digit"]])])
@@ -93,7 +95,7 @@ class Toss(Environment):
     def step(self, reply):
         self.turns += 1
         if self.turns < self.task.max_turns:
-            again = [Message("user", ["?"])]
+            again = [Message("user", [42 if self.task.fault == "number" else "?"])]
             return Step(context=Context(again)) if self.task.fault == "forgets" else Step(again)
         is_right = list(reply.content) == ["x"]
         if self.task.fault == "always" or (self.task.fault == "raises" and not is_right):
@@ -101,6 +103,10 @@ class Toss(Environment):
         if self.task.fault == "hangs" and not is_right:
             time.sleep(2)
         return Step(reward=float("nan") if self.task.fault == "nan" and not is_right else float(is_right))
+
+    def close(self):
+        if self.task.fault == "unclosed":
+            raise OSError("the table is stuck")
 
     def state_dict(self):
         return {"turns": self.turns}
