@@ -28,12 +28,15 @@ JOURNAL = ".budgets-so-far"
 
 class Budget(NamedTuple):
     tokens: float  # b₀
-    response_tokens: float  # ℓ₀, for the judge's rule on length.
+    response_tokens: float  # ℓ₀, for the judge's rule on length. 0 if no sample came to a response.
 
 
 @dataclass
 class Budgets:
-    """By the task's name and the problem's id. A problem whose samples were all lost has None, and no limit."""
+    """By the task's name and the problem's id. A problem whose samples were all lost has None.
+
+    It has no limit in this run, and the next run that needs one tries again.
+    """
 
     by_task: dict[str, dict[str, Budget | None]] = field(default_factory=dict)
 
@@ -42,7 +45,13 @@ class Budgets:
 
     def missing(self, problems: Problems) -> list[tuple[str, Problem]]:
         both = [*problems.of("train"), *problems.of("test")]
-        return [(name, problem) for name, problem in both if problem.id not in self.by_task.get(name, {})]
+        return [(name, problem) for name, problem in both if self.of(name, problem.id) is None]
+
+    def unknown(self, problems: Problems) -> list[tuple[str, Problem]]:
+        """Those for which no estimate was ever tried."""
+        return [
+            (name, problem) for name, problem in self.missing(problems) if problem.id not in self.by_task.get(name, {})
+        ]
 
     def estimate_missing(
         self, sampler: Sampler, problems: Problems, config: BudgetConfig, ranks: Ranks, folder: Path | None = None
@@ -146,5 +155,6 @@ def _estimate(group: Group, sampler: Sampler, config: BudgetConfig) -> Budget | 
         return None
     samples = [member for member in group.scored if member.correct] or group.scored
     tokens = np.quantile([group.length(member) for member in samples], config.quantile)
-    response = statistics.median(len(sampler.tokenizer.encode(member.response)) for member in samples)
-    return Budget(round(float(tokens), 2), float(response))
+    responses = [member.response for member in samples if member.response and not member.cut_off]
+    lengths = [len(sampler.tokenizer.encode(response)) for response in responses]
+    return Budget(round(float(tokens), 2), float(statistics.median(lengths or [0])))

@@ -22,7 +22,7 @@ class RolloutConfig:
     max_sequences: int = 256  # Decoded at once.
     cache_tokens: int | None = None  # None sizes the cache by the device's memory.
     host_cache_gib: float = 0.0  # CPU memory for the state of rollouts that wait for a tool or for room on the device.
-    timeout: float = 60.0  # Seconds for one call of an environment or a reward function.
+    timeout: float = 60.0  # Seconds for one call of an environment that has no limit of its own.
 
     def __post_init__(self) -> None:
         require_positive(self, "problems", "val_problems", "temperature", "max_tokens", "max_sequences")

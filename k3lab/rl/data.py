@@ -1,6 +1,7 @@
 """The LightningDataModule of RL: each optimizer step's batches are sampled from the policy as it then is."""
 
 import itertools
+import logging
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 from lightning.pytorch import LightningDataModule, Trainer
 
 from k3lab.datamodules.module import BatchLoader
+from k3lab.errors import UserError
 from k3lab.rl.batches import RolloutBatch, pack
 from k3lab.rl.budgets import Budgets
 from k3lab.rl.config import BudgetConfig, RLConfig
@@ -18,6 +20,8 @@ from k3lab.rl.ranks import Ranks
 from k3lab.rl.rewards import Scored, hold_tournament, score
 from k3lab.rl.sampler import Sampler
 from k3lab.rl.teachers import Teachers
+
+log = logging.getLogger(__name__)
 
 
 class RolloutDataModule(LightningDataModule):
@@ -63,6 +67,9 @@ class RolloutDataModule(LightningDataModule):
 
     def teardown(self, stage: str) -> None:
         self.queue.close()
+        for task in self.problems.tasks.values():
+            if task.judge:
+                task.judge.report_totals()
 
     def train_dataloader(self) -> BatchLoader:
         """Only numbers: Lightning fetches a batch ahead, and rollouts made then would be of the weights before."""
@@ -105,14 +112,21 @@ class RolloutDataModule(LightningDataModule):
         return {"queues": queues, "budgets": self.budgets.to_json(), "lost": dict(lost)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.queue.restore(state_dict["queues"])
         self.budgets.by_task = Budgets.from_json(state_dict["budgets"]).by_task
+        if self.needs_budgets and (new := self.budgets.unknown(self.problems)):
+            raise UserError(
+                f"tasks.{new[0][0]} has changed since this run began, and {len(new):,} problems have no budget. Put "
+                "the old problems back, or start a new run from this one with run.init_from"
+            )
+        self.queue.restore(state_dict["queues"])
         self.lost = Counter(state_dict["lost"] if self.ranks.rank == 0 else {})
 
     def _iterate(self) -> list[RolloutBatch]:
         trainer, folder = self.trainer, Path(self.trainer.default_root_dir)
         if trainer.global_step == 0 and self.needs_budgets:
             self.budgets.estimate_missing(self.sampler, self.problems, self.budget_config, self.ranks, folder)
+            if trainer.is_global_zero:
+                self._warn_of_unlimited_problems()
         if trainer.global_step == 0 and trainer.is_global_zero and self.budgets.by_task:
             self.budgets.save(folder)  # Even if unused here: a later stage inherits them.
 
@@ -136,6 +150,16 @@ class RolloutDataModule(LightningDataModule):
                 lengths = torch.tensor([item.member.output_tokens for item in part], dtype=torch.int64)
                 batch.advantages = torch.tensor([item.advantage for item in part]).repeat_interleave(lengths)
         return batches
+
+    def _warn_of_unlimited_problems(self) -> None:
+        budgets = [(self.problems.tasks[name], self.budgets.of(name, p.id)) for name, p in self.problems.of("train")]
+        if lost := sum(budget is None for _, budget in budgets):
+            log.warning("%d of %d problems have no limit on length: all their samples were lost.", lost, len(budgets))
+        judged = [budget for task, budget in budgets if budget and task.judge and task.judge.config.sigma]
+        if silent := sum(not budget.response_tokens for budget in judged):
+            log.warning(
+                "σ does not apply to %d of %d problems: no sample of theirs came to a response.", silent, len(judged)
+            )
 
 
 def _deal(scored: list[Scored], count: int) -> list[list[Scored]]:

@@ -28,6 +28,10 @@ class EndpointError(RuntimeError):
         return self.status is None or self.status in (408, 409, 429) or self.status >= 500
 
 
+class UnreachableError(EndpointError):
+    """No connection could be made."""
+
+
 class Endpoint:
     def __init__(self, url: str, api_key_env: str | None, timeout: float, retries: int, workers: int) -> None:
         self.url = url.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
@@ -48,8 +52,10 @@ class Endpoint:
         else:  # An executor's thread would hold up the exit after Ctrl-C.
             answers = asyncio.run(self._complete(bodies))
         self.has_answered |= any(isinstance(answer, dict) for answer in answers)
-        for answer in answers:
-            if not self.has_answered and isinstance(answer, EndpointError) and answer.status in _WRONG_SETTINGS:
+        for answer in answers if not self.has_answered else ():
+            if isinstance(answer, UnreachableError):
+                raise UserError(f"the endpoint does not answer: {answer}")
+            if isinstance(answer, EndpointError) and answer.status in _WRONG_SETTINGS:
                 raise UserError(f"{answer}. Check url, model and api_key_env")
         return answers
 
@@ -84,6 +90,8 @@ class Endpoint:
                 text = (await response.read()).decode(errors="replace")
         except TimeoutError:
             raise EndpointError(f"{self.url} took more than {self.timeout:g} s") from None
+        except aiohttp.ClientConnectorError as error:
+            raise UnreachableError(f"{self.url}: {error}") from None
         except aiohttp.ClientError as error:
             raise EndpointError(f"{self.url}: {error}") from None
         excerpt = (text.replace(self._key, "[the key]") if self._key else text)[:300]

@@ -1,6 +1,7 @@
 import base64
 import json
 import re
+import socket
 import threading
 from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -120,6 +121,35 @@ def test_a_malformed_verdict_is_counted_and_never_scored(server, caplog):
     assert standings.rewards == [None, 0, 1]
     assert (standings.counts["malformed"], len(server.requests)) == (4, 6)
     assert "A is better." in caplog.text
+
+
+def test_an_outage_favours_neither_a_repeated_answer_nor_a_lone_one(server, caplog):
+    judge, group = tournament(server, retries=0), [*candidates("1", "3", "3"), Candidate("", 0, cut_off=True)]
+    whole = judge.play(REQUEST, group).rewards
+    server.script = [(500, "")]
+    assert judge.play(REQUEST, group).rewards == whole == pytest.approx([1 / 3, 5 / 6, 5 / 6, 0])
+    server.answer = lambda body: (500, "")
+    assert judge.play(REQUEST, group).rewards == [None, None, None, 0]
+    judge.report_totals()
+    assert "3 of the judge's 6 verdicts were left out (failed: 3)" in caplog.text
+
+
+@pytest.mark.parametrize("answer", [(400, "no such field"), completion("no such field")])
+def test_a_judge_that_has_never_given_a_verdict_ends_the_run(server, answer):
+    group, served = candidates(*"123456789"), tournament(server)
+    served.play(REQUEST, group[:2])
+    server.answer = lambda body: answer
+    assert served.play(REQUEST, group).rewards == [None] * 9
+    with pytest.raises(UserError, match=r"no valid verdict in 72 comparisons.*no such field"):
+        tournament(server).play(REQUEST, group)
+
+
+def test_an_endpoint_that_was_never_reached_ends_the_run():
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        config = JudgeConfig(url=f"http://127.0.0.1:{deaf.getsockname()[1]}/v1", model="judge", retries=0)
+        with pytest.raises(UserError, match="does not answer"):
+            Tournament(config).play(REQUEST, candidates("1", "2"))
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from k3lab.datamodules.rendering import Special
 from k3lab.model import K3
 from k3lab.rl import batches
 from k3lab.rl.batches import pack, target_log_probs
-from k3lab.rl.budgets import Budgets
+from k3lab.rl.budgets import Budgets, _estimate
 from k3lab.rl.config import BudgetConfig, RLConfig, RolloutConfig
 from k3lab.rl.queue import RolloutQueue
 from k3lab.rl.ranks import Ranks
@@ -165,6 +165,26 @@ def test_a_broken_reward_loses_its_sample_alone(cold_start, fault, kind):
     assert {member.reward for member in members if member.response == "x"} == {1}
 
 
+@pytest.mark.parametrize(
+    ("fault", "lost", "report"),
+    [("unbuilt", "raised", "no such table"), ("number", "raised", "text and Media"), ("unclosed", None, "is stuck")],
+)
+def test_an_environment_may_fail_at_any_point_of_its_life(cold_start, caplog, fault, lost, report):
+    sampler = sampler_of(cold_start, temperature=0.1)
+    assert {member.lost for member in played(sampler, Coin(turns=2, fault=fault)).members} == {lost}
+    assert report in caplog.text
+
+
+def test_a_group_feeds_its_prompt_once(cold_start):
+    sampler, fed = sampler_of(cold_start, max_tokens=1), []
+    sampler.model.embed_tokens.register_forward_hook(lambda module, inputs, output: fed.append(inputs[0].numel()))
+    (member,) = played(sampler, Coin(), size=1).members
+    assert sum(fed) == member.reply_start
+    fed.clear()
+    played(sampler, Coin(), size=8)
+    assert sum(fed) == member.reply_start
+
+
 def test_a_prompt_without_room_is_lost_and_a_reply_without_room_is_wrong(cold_start, caplog):
     sampler = sampler_of(cold_start, max_tokens=3)
     assert {(member.reward, member.output_tokens) for member in played(sampler, Coin()).members} == {(0, 3)}
@@ -190,3 +210,17 @@ def test_a_budget_is_a_quantile_of_the_correct_samples_and_is_never_estimated_tw
     stored = Budgets.from_json(budgets.to_json())
     stored.estimate_missing(sampler, problems, BudgetConfig(samples=4, quantile=0), Ranks())
     assert stored == budgets
+
+    rewards["2"] = (1, 1, 1, 1)  # Its samples were lost, and the reward has been mended.
+    stored.estimate_missing(sampler, problems, BudgetConfig(samples=4, quantile=0), Ranks())
+    assert [stored.of("coin", f"coin1/train-{index}") for index in range(3)] == [(40, 1), (80, 1), (10, 1)]
+
+
+@pytest.mark.parametrize(("whole", "length"), [(1, 1), (0, 0)])
+def test_the_reference_length_is_that_of_whole_responses(cold_start, whole, length):
+    sampler = sampler_of(cold_start)
+    group = played(sampler, Coin(), size=5)
+    for index, member in enumerate(group.members):
+        member.reward, member.cut_off = 0.0, index >= whole
+        member.response = "x" if index < whole else "x y x" * (index == 4)
+    assert _estimate(group, sampler, BudgetConfig()).response_tokens == length

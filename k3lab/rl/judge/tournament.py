@@ -4,10 +4,12 @@ import logging
 from collections import Counter
 from collections.abc import Sequence
 from itertools import permutations
+from math import fsum
 from statistics import fmean
 from typing import NamedTuple
 
 from k3lab.datamodules.samples import Media, Message
+from k3lab.errors import UserError
 from k3lab.rl.judge.config import JudgeConfig
 from k3lab.rl.judge.judges import build_judge
 from k3lab.rl.judge.rubric import Comparison, MalformedVerdict
@@ -15,6 +17,7 @@ from k3lab.rl.judge.rubric import Comparison, MalformedVerdict
 log = logging.getLogger(__name__)
 
 REPORTS_PER_KIND = 3
+PATIENCE = 64  # A judge that is asked so often and has never given a verdict is a mistake in the recipe.
 
 
 class Candidate(NamedTuple):
@@ -24,20 +27,22 @@ class Candidate(NamedTuple):
 
 
 class Standings(NamedTuple):
-    rewards: list[float | None]  # Each candidate's share of wins; None if none of its comparisons was decided.
+    rewards: list[float | None]  # Each candidate's share of wins; None if the judge failed on it every time.
     counts: Counter[str]  # Of "comparisons", and of those that were "cut_off", "too_long", "malformed" or "failed".
 
 
 class Tournament:
     def __init__(self, config: JudgeConfig) -> None:
         self.config, self.judge = config, build_judge(config)
-        self._reports: Counter[str] = Counter()
+        self._faults: Counter[str] = Counter()
+        self._asked, self._last_fault = 0, ""
 
     def play(
         self, request: Sequence[Message], candidates: Sequence[Candidate], reference_length: float | None = None
     ) -> Standings:
         """`reference_length` is ℓ₀. A comparison without a valid verdict counts for neither side.
 
+        A candidate's valid verdicts stand for its missing ones, or its draws and wins by rule would weigh more.
         A candidate that was cut off is not judged and wins nothing, even against another.
         """
         limit = self.config.sigma * reference_length if self.config.sigma and reference_length else float("inf")
@@ -51,18 +56,28 @@ class Tournament:
 
         counts = Counter(comparisons=len(pairs), too_long=len(whole) - len(texts), malformed=0, failed=0)
         counts["cut_off"] = len(pairs) - len(whole)
-        scores: list[list[float]] = [[] for _ in candidates]
+        by_rule: list[list[float]] = [[] for _ in candidates]
+        by_judge: list[list[float]] = [[] for _ in candidates]
         for a, b in pairs:
-            score = verdicts.get(texts[a, b], 0.5) if (a, b) in texts else (1 + too_long[b] - too_long[a]) / 2
             if (a, b) not in whole:
-                scores[a].append(float(not candidates[a].cut_off))
-                scores[b].append(float(not candidates[b].cut_off))
-            elif isinstance(score, str):
-                counts[score] += 1
+                by_rule[a].append(float(not candidates[a].cut_off))
+                by_rule[b].append(float(not candidates[b].cut_off))
+            elif (a, b) not in texts or texts[a, b] not in verdicts:
+                score = (1 + too_long[b] - too_long[a]) / 2
+                by_rule[a].append(score)
+                by_rule[b].append(1 - score)
+            elif isinstance(verdict := verdicts[texts[a, b]], str):
+                counts[verdict] += 1
             else:
-                scores[a].append(score)
-                scores[b].append(1 - score)
-        return Standings([fmean(own) if own else None for own in scores], counts)
+                by_judge[a].append(verdict)
+                by_judge[b].append(1 - verdict)
+        meetings = 2 * (len(candidates) - 1)
+        return Standings([_share(*own, meetings) for own in zip(by_rule, by_judge, strict=True)], counts)
+
+    def report_totals(self) -> None:
+        if self._faults:
+            kinds = ", ".join(f"{kind}: {count}" for kind, count in self._faults.most_common())
+            log.warning("%d of the judge's %d verdicts were left out (%s)", self._faults.total(), self._asked, kinds)
 
     def _verdicts(self, request: Sequence[Message], pairs: list[tuple[str, str]]) -> dict[tuple[str, str], float | str]:
         """For each pair, the first text's score, or the kind of fault."""
@@ -71,7 +86,11 @@ class Tournament:
         text = "\n".join(f"{m.role}: {part}" for m in request for part in m.content if isinstance(part, str))
         images = [part for m in request for part in m.content if isinstance(part, Media) and not part.is_video]
         comparisons = [Comparison(text, a, b, images, self.config.guidance) for a, b in pairs]
-        return dict(zip(pairs, map(self._read, comparisons, self.judge(comparisons)), strict=True))
+        verdicts = dict(zip(pairs, map(self._read, comparisons, self.judge(comparisons)), strict=True))
+        self._asked += len(pairs)
+        if self._faults.total() == self._asked >= PATIENCE:
+            raise UserError(f"the judge has given no valid verdict in {self._asked} comparisons. {self._last_fault}")
+        return verdicts
 
     def _read(self, comparison: Comparison, reply: str | Exception) -> float | str:
         if isinstance(reply, Exception):
@@ -82,7 +101,15 @@ class Tournament:
             return self._report("malformed", f"A verdict is left out, since {error}: {reply[-300:]!r}")
 
     def _report(self, kind: str, message: str) -> str:
-        self._reports[kind] += 1
-        if self._reports[kind] <= REPORTS_PER_KIND:
+        self._faults[kind] += 1
+        self._last_fault = message
+        if self._faults[kind] <= REPORTS_PER_KIND:
             log.warning("%s", message)
         return kind
+
+
+def _share(by_rule: list[float], by_judge: list[float], meetings: int) -> float | None:
+    asked = meetings - len(by_rule)
+    if not by_judge:
+        return fmean(by_rule) if by_rule and not asked else None
+    return (fsum(by_rule) + fsum(by_judge) * (asked / len(by_judge))) / meetings
