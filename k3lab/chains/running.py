@@ -15,12 +15,13 @@ from k3lab.chains.stages import Chain
 from k3lab.config.schema import Recipe
 from k3lab.datamodules.files import write_atomically
 from k3lab.errors import RunStopped, UserError
+from k3lab.pretrained import read_config
 from k3lab.runs.console import say
 from k3lab.runs.costs import estimate_costs
 from k3lab.runs.folder import RunFolder
 from k3lab.runs.plugins import check_plugins
 from k3lab.runs.post_training import build_problems
-from k3lab.runs.resume import is_finished, read_history
+from k3lab.runs.resume import forbidden_changes, is_finished, read_history
 from k3lab.runs.summary import read_summary
 from k3lab.sweeps.devices import Pool
 from k3lab.sweeps.launching import explain_exit, log_tail, noting_signals
@@ -34,9 +35,7 @@ def run_chain(chain: Chain, *, restart: bool = False) -> None:
     """Raises `RunStopped` after a signal or a stage's failure, and `UserError` if a stage refused its recipe."""
     folder, recipes = ChainFolder(chain.folder), chain.recipes()
     folder.check_usable(list(recipes))
-    for recipe in recipes.values():
-        check_plugins(recipe)
-        build_problems(replace(recipe, rollouts=replace(recipe.rollouts, problems=1, val_problems=1)))
+    _check_stages(recipes)
     with ExitStack() as held:
         held.enter_context(RunFolder(folder.path).locked())
         if restart and folder.manifest.exists():
@@ -58,6 +57,20 @@ def run_chain(chain: Chain, *, restart: bool = False) -> None:
         write_atomically(folder.summary, json.dumps(_summary(folder, list(recipes)), indent=2) + "\n")
 
 
+def _check_stages(recipes: dict[str, Recipe]) -> None:
+    """All that a stage reads from outside the chain."""
+    folders = {recipe.run.dir for recipe in recipes.values()}
+    for name, recipe in recipes.items():
+        check_plugins(recipe)
+        build_problems(replace(recipe, rollouts=replace(recipe.rollouts, problems=1, val_problems=1)))
+        for key, teacher in recipe.rl.teachers.items() if recipe.rl else ():
+            if folders.isdisjoint([teacher.model, *teacher.model.parents]):
+                try:
+                    read_config(teacher.model, recipe.run.trust_code)
+                except UserError as error:
+                    raise UserError(f"stages.{name}: rl.teachers.{key}: {error}") from error
+
+
 def _stages_left(chain: Chain, recipes: dict[str, Recipe], folder: ChainFolder) -> list[str]:
     """A stage that builds on one which has been trained further, or is about to be, is out of date and is set aside."""
     left, outdated = list[str](), list[str]()
@@ -67,7 +80,13 @@ def _stages_left(chain: Chain, recipes: dict[str, Recipe], folder: ChainFolder) 
         if stage.needs.intersection(left) or folder.sources_changed(name, stage.needs):
             left.append(name)
             outdated += [name] * run.holds_a_run
-        elif not ((history := read_history(run)) and is_finished(run, history, recipes[name])):
+        elif (history := read_history(run)) and (changes := forbidden_changes(history.recipe, recipes[name])):
+            raise UserError(
+                f"the stage {name} was trained with other settings:\n  " + "\n  ".join(changes) + "\n"
+                f"Move {run.path} away to train it again, with the stages that build on it; "
+                "--restart sets the whole chain aside."
+            )
+        elif not (history and is_finished(run, history, recipes[name])):
             left.append(name)
     for name in outdated:  # Only now, when no stage has been refused.
         say("outdated", f"{name} built on a stage that has changed, and is now in {folder.run(name).set_aside()}")

@@ -4,6 +4,7 @@ import inspect
 import json
 import os
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +27,8 @@ MAY_CHANGE = (
     *("run.dir", "run.checkpoint_every", "run.checkpoint_minutes", "run.keep_checkpoints"),
     *("run.activation_checkpointing", "run.cuda_graphs", "run.threads"),
     *("rollouts.max_sequences", "rollouts.cache_tokens", "rollouts.host_cache_gib", "rollouts.timeout"),
-    "budgets.in_advance",
+    *("budgets.in_advance", "tasks.*.init_args.timeout", "tasks.*.init_args.workers"),
+    *(f"tasks.*.init_args.judge.{name}" for name in ("url", "api_key_env", "timeout", "retries", "workers")),
     *("trainer.accelerator", "trainer.devices", "trainer.num_nodes", "trainer.strategy", "trainer.max_time"),
     *("trainer.log_every_n_steps", "trainer.enable_progress_bar", "trainer.enable_model_summary", "trainer.profiler"),
 )
@@ -98,7 +100,7 @@ def forbidden_changes(old: Recipe, new: Recipe) -> list[str]:
     before, after = (_TRAINER_DEFAULTS | flatten(recipe.to_dict()) for recipe in (old, new))
     changes = []
     for key in before | after:
-        free = any(f"{key}.".startswith(f"{allowed}.") for allowed in MAY_CHANGE)
+        free = any(fnmatchcase(f"{key}.", f"{allowed}.*") for allowed in MAY_CHANGE)
         raised = key == "trainer.max_steps" and after[key] > before[key]
         was, now = before.get(key), after.get(key)
         if not free and not raised and was != now and _beside(old, was) != _beside(new, now):

@@ -68,8 +68,8 @@ def say_results(recipe: Recipe, summary: dict[str, Any]) -> None:
     if checkpoints_in(folder.path):
         picture = folder.path / "samples" / "0.png"
         request = ["--image", str(picture)] if picture.exists() else ["--prompt", "The"]
-        if recipe.tasks:
-            say("try next", f"reading the samples in {folder.path / 'transcripts'}")
+        if (transcripts := folder.path / "transcripts").is_dir():
+            say("try next", f"reading the samples in {transcripts}")
             return
         if recipe.draft:
             request += ["--draft-tokens", str(min(4, recipe.draft.steps))]

@@ -40,6 +40,10 @@ def test_a_chain_learns_and_goes_on_from_where_it_failed_after_a_move(tmp_path, 
     recipe.write_text(SHARED + STAGES)
     words = ["tasks.chat=null", "rollouts.val_problems=100", "budgets.samples=16", "run.checkpoint_every=8"]
 
+    assert fit(recipe, folder, *words, "stages.student.rl.teachers.low.model=nowhere") == 2
+    assert "stages.student: rl.teachers.low: " in capsys.readouterr().err
+    assert not folder.exists()
+
     assert fit(recipe, folder, *words, f"stages.student.{callback('Crash', step=10)}") == 1
     assert "The stage student failed: ConnectionAbortedError" in capsys.readouterr().err
     assert (steps_saved(folder / "student"), (folder / "summary.json").exists()) == ([8], False)
@@ -64,7 +68,7 @@ def test_a_chain_learns_and_goes_on_from_where_it_failed_after_a_move(tmp_path, 
     assert "| max_expert | max | low_expert |" in (folder / "report.md").read_text()
 
     assert fit(recipe, folder, *words, "stages.low_expert.rl.tau=0.4") == 2
-    assert "rl.tau: was 0.5, now 0.4" in capsys.readouterr().err
+    assert f"rl.tau: was 0.5, now 0.4\nMove {folder / 'low_expert'} away" in capsys.readouterr().err
     further = ["stages.max_expert.trainer.max_steps=17", "stages.student.trainer.max_steps=1"]
     assert fit(recipe, folder, *words, *further) == 0
     assert (steps_saved(folder / "student.old-1"), steps_saved(folder / "student")) == ([8, 16], [1])

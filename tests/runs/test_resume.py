@@ -106,6 +106,16 @@ def test_only_the_way_a_run_is_hosted_and_watched_may_change(recipe, override, a
 
 
 @pytest.mark.parametrize(
+    ("setting", "allowed"),
+    [("timeout=5", True), ("judge.url=http://there", True), ("judge.model=other", False), ("judge.sigma=3", False)],
+)
+def test_a_judge_may_move_and_be_given_more_time(recipe, setting, allowed):
+    task = "{class_path: k3lab.rl.tasks.JsonlTask, init_args: {train: a, judge: {url: 'http://here', model: one}}}"
+    old, new = (load_recipe(recipe, [f"tasks.own={task}", *more]) for more in ([], [f"tasks.own.init_args.{setting}"]))
+    assert (forbidden_changes(old, new) == []) == allowed
+
+
+@pytest.mark.parametrize(
     ("folder", "source", "allowed"),
     [("new/b", "new/a", True), ("new/b", "old/a", True), ("new/b", "new/c", False), ("old/b", "new/a", False)],
 )
