@@ -35,7 +35,7 @@ def run_chain(chain: Chain, *, restart: bool = False) -> None:
     """Raises `RunStopped` after a signal or a stage's failure, and `UserError` if a stage refused its recipe."""
     folder, recipes = ChainFolder(chain.folder), chain.recipes()
     folder.check_usable(list(recipes))
-    _check_stages(recipes)
+    _check_stages(recipes, restart)
     with ExitStack() as held:
         held.enter_context(RunFolder(folder.path).locked())
         if restart and folder.manifest.exists():
@@ -57,13 +57,14 @@ def run_chain(chain: Chain, *, restart: bool = False) -> None:
         write_atomically(folder.summary, json.dumps(_summary(folder, list(recipes)), indent=2) + "\n")
 
 
-def _check_stages(recipes: dict[str, Recipe]) -> None:
-    """All that a stage reads from outside the chain."""
+def _check_stages(recipes: dict[str, Recipe], restart: bool) -> None:
+    """All that a stage reads from outside the chain. A finished one no longer needs its teachers."""
     folders = {recipe.run.dir for recipe in recipes.values()}
     for name, recipe in recipes.items():
         check_plugins(recipe)
         build_problems(replace(recipe, rollouts=replace(recipe.rollouts, problems=1, val_problems=1)))
-        for key, teacher in recipe.rl.teachers.items() if recipe.rl else ():
+        is_done = RunFolder(recipe.run.dir).summary.exists() and not restart
+        for key, teacher in recipe.rl.teachers.items() if recipe.rl and not is_done else ():
             if folders.isdisjoint([teacher.model, *teacher.model.parents]):
                 try:
                     read_config(teacher.model, recipe.run.trust_code)

@@ -14,7 +14,7 @@ import numpy as np
 
 from k3lab.datamodules.files import write_atomically
 from k3lab.errors import UserError
-from k3lab.rl.config import BudgetConfig
+from k3lab.rl.config import BudgetConfig, RLConfig
 from k3lab.rl.problems import Problems
 from k3lab.rl.ranks import Ranks
 from k3lab.rl.sampler import Sampler
@@ -47,11 +47,13 @@ class Budgets:
         both = [*problems.of("train"), *problems.of("test")]
         return [(name, problem) for name, problem in both if self.of(name, problem.id) is None]
 
-    def unknown(self, problems: Problems) -> list[tuple[str, Problem]]:
-        """Those for which no estimate was ever tried."""
-        return [
-            (name, problem) for name, problem in self.missing(problems) if problem.id not in self.by_task.get(name, {})
-        ]
+    def check_unchanged(self, problems: Problems) -> None:
+        """For a run that resumes, whose model is no longer the one to estimate them from."""
+        if new := [name for name, problem in self.missing(problems) if problem.id not in self.by_task.get(name, {})]:
+            raise UserError(
+                f"tasks.{new[0]} has changed since this run began, and {len(new):,} problems have no budget. Put the "
+                "old problems back, or start a new run from this one with run.init_from"
+            )
 
     def estimate_missing(
         self, sampler: Sampler, problems: Problems, config: BudgetConfig, ranks: Ranks, folder: Path | None = None
@@ -114,6 +116,12 @@ class Budgets:
                 f"cannot read the budgets in {folder / FILE} ({type(error).__name__}: {error}). Without that file, "
                 "they are estimated again"
             ) from error
+
+
+def are_needed(config: RLConfig, problems: Problems) -> bool:
+    """By the budget rule, or by a judge's rule on length."""
+    has_judge = any(task.judge is not None for task in problems.tasks.values())
+    return config.tau is not None or (has_judge and not config.teachers)
 
 
 @dataclass(frozen=True)

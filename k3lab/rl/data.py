@@ -10,9 +10,8 @@ import torch
 from lightning.pytorch import LightningDataModule, Trainer
 
 from k3lab.datamodules.module import BatchLoader
-from k3lab.errors import UserError
 from k3lab.rl.batches import RolloutBatch, pack
-from k3lab.rl.budgets import Budgets
+from k3lab.rl.budgets import Budgets, are_needed
 from k3lab.rl.config import BudgetConfig, RLConfig
 from k3lab.rl.problems import Problems
 from k3lab.rl.queue import RolloutQueue
@@ -58,8 +57,7 @@ class RolloutDataModule(LightningDataModule):
 
     @property
     def needs_budgets(self) -> bool:
-        has_judge = any(task.judge is not None for task in self.problems.tasks.values())
-        return self.config.tau is not None or (has_judge and not self.teachers)
+        return are_needed(self.config, self.problems)
 
     def setup(self, stage: str) -> None:
         self.ranks = Ranks(self.trainer.global_rank, self.trainer.world_size)
@@ -113,11 +111,8 @@ class RolloutDataModule(LightningDataModule):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.budgets.by_task = Budgets.from_json(state_dict["budgets"]).by_task
-        if self.needs_budgets and (new := self.budgets.unknown(self.problems)):
-            raise UserError(
-                f"tasks.{new[0][0]} has changed since this run began, and {len(new):,} problems have no budget. Put "
-                "the old problems back, or start a new run from this one with run.init_from"
-            )
+        if self.needs_budgets:
+            self.budgets.check_unchanged(self.problems)
         self.queue.restore(state_dict["queues"])
         self.lost = Counter(state_dict["lost"] if self.ranks.rank == 0 else {})
 

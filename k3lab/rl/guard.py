@@ -44,10 +44,10 @@ class Guard:
         self._unclosed = 0
 
     def reset(self, environment: Environment) -> "Pending[Context]":
-        return Pending(self, environment, lambda: _checked_context(environment.reset()))
+        return Pending(self, environment, lambda: checked_context(environment.reset()))
 
     def step(self, environment: Environment, reply: Message) -> "Pending[Step]":
-        return Pending(self, environment, lambda: _checked_step(environment.step(reply)))
+        return Pending(self, environment, lambda: _with_finite_reward(checked_step(environment.step(reply))))
 
     def release(self, environment: Environment) -> None:
         """Close it. The episode is over by now, so a failure costs no sample."""
@@ -149,18 +149,22 @@ def _check_messages(messages: Sequence[Message]) -> None:
             raise TypeError(f"a model can be shown a Message of text and Media, not {message!r:.100}")
 
 
-def _checked_context(context: object) -> Context:
+def checked_context(context: object) -> Context:
     if not isinstance(context, Context):
         raise TypeError(f"reset must return a Context, not {context!r:.100}")
     _check_messages(context.messages)
     return context
 
 
-def _checked_step(step: object) -> Step | Lost:
+def checked_step(step: object) -> Step:
     if not isinstance(step, Step):
         raise TypeError(f"step must return a Step, not {step!r:.100}")
+    _check_messages(step.observations if step.context is None else checked_context(step.context).messages)
+    return step
+
+
+def _with_finite_reward(step: Step) -> Step | Lost:
     if step.reward is None:
-        _check_messages(step.observations if step.context is None else _checked_context(step.context).messages)
         return step
     if isinstance(step.reward, str) or not math.isfinite(step.reward):
         return Lost("not_finite", f"its reward is {step.reward!r:.100}, which is not a finite number")

@@ -5,6 +5,7 @@ from contextlib import closing
 from typing import Any
 
 from k3lab.datamodules.samples import Message, Sample
+from k3lab.rl.guard import checked_context, checked_step
 from k3lab.rl.tasks.base import Context, Environment, Step
 
 Policy = Callable[[Context], Message]
@@ -23,13 +24,13 @@ class Recording(Environment):
         self.turns = 0
 
     def reset(self) -> Context:
-        self.contexts = [self.environment.reset()]
+        self.contexts = [checked_context(self.environment.reset())]
         return self.contexts[0]
 
     def step(self, reply: Message) -> Step:
         self.turns += 1
         self.append(reply)
-        step = self.environment.step(reply)
+        step = checked_step(self.environment.step(reply))
         self.append(*step.observations)
         if step.context:
             self.contexts.append(step.context)

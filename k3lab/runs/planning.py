@@ -16,7 +16,7 @@ from k3lab.errors import UserError
 from k3lab.model import ModelConfig
 from k3lab.parallel.layout import Layout
 from k3lab.pretrained import Pretrained, read_pretrained
-from k3lab.rl.budgets import Budgets
+from k3lab.rl.budgets import Budgets, are_needed
 from k3lab.runs.console import say, warn
 from k3lab.runs.costs import estimate_costs, refuse_what_cannot_fit
 from k3lab.runs.folder import RunFolder
@@ -162,6 +162,9 @@ def _resume(folder: RunFolder, history: History, recipe: Recipe) -> Plan:
     model, tokenizer = ModelConfig.from_dict(saved["model"]), Tokenizer.from_json(saved["tokenizer"])
     if recipe.rl:
         check_teachers(recipe, model, tokenizer)
+        budgets, problems = Budgets.load(folder.path), build_problems(recipe)
+        if budgets.by_task and are_needed(recipe.rl, problems):  # Now, while the folder is still as it was.
+            budgets.check_unchanged(problems)
         say("run", str(recipe.run.dir))
     data = recipe.data if recipe.rl else _data(recipe, tokenizer, processor).config
     prepare_to_resume(folder, history, recipe)

@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import pytest
 
@@ -59,6 +60,13 @@ def test_a_chain_learns_and_goes_on_from_where_it_failed_after_a_move(tmp_path, 
     assert min(summary["val/max_expert/accuracy"], summary["val/max/accuracy"]) > start + 0.2
     assert summary["val/low_expert/thinking_tokens"] < 0.5 * summary["val/cold_start/thinking_tokens"]
     assert summary["val/low/thinking_tokens"] < 0.7 * summary["val/cold_start/thinking_tokens"]
+
+    outside = shutil.copytree(folder / "low_expert", tmp_path / "outside")
+    taught = [*words, f"stages.student.rl.teachers.low.model={outside}", "stages.student.trainer.max_steps=1"]
+    other = shutil.copytree(folder, tmp_path / "other", symlinks=True, ignore=shutil.ignore_patterns("student"))
+    assert fit(recipe, other, *taught) == 0
+    shutil.rmtree(outside)
+    assert fit(recipe, other, *taught) == 0
 
     assert main(["generate", str(folder), "--prompt", "1", "--effort", "low"]) == 0
     (folder / "effort.png").unlink()

@@ -129,7 +129,7 @@ def test_an_outage_favours_neither_a_repeated_answer_nor_a_lone_one(server, capl
     server.script = [(500, "")]
     assert judge.play(REQUEST, group).rewards == whole == pytest.approx([1 / 3, 5 / 6, 5 / 6, 0])
     server.answer = lambda body: (500, "")
-    assert judge.play(REQUEST, group).rewards == [None, None, None, 0]
+    assert judge.play(REQUEST, group).rewards == [None] * 4
     judge.report_totals()
     assert "3 of the judge's 6 verdicts were left out (failed: 3)" in caplog.text
 

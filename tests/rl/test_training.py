@@ -108,26 +108,30 @@ def test_a_run_survives_losing_every_sample(expert_recipe, tmp_path):
     assert (summary["rollouts/lost/raised"], summary["val/lost"], summary["val/accuracy"]) == (16, 8, 0)
 
 
-def steps_on(task, cold_start, config, budgets, steps=1):
-    sampler = sampler_of(cold_start)
-    settings = {"prompts": 2, "budgets": budgets, "budget_config": BudgetConfig(samples=2)}
-    data = RolloutDataModule(sampler, problems_of(task), config, **settings)
-    trainer = quiet_trainer(max_steps=steps, limit_val_batches=0)
-    trainer.fit(RLModule(sampler.model), datamodule=data)
-    return data, trainer.callback_metrics
+@pytest.fixture
+def step_on(cold_start, tmp_path):
+    def step(task, config, budgets):
+        sampler = sampler_of(cold_start)
+        settings = {"prompts": 2, "budgets": budgets, "budget_config": BudgetConfig(samples=2)}
+        data = RolloutDataModule(sampler, problems_of(task), config, **settings)
+        trainer = quiet_trainer(max_steps=1, limit_val_batches=0, default_root_dir=tmp_path)
+        trainer.fit(RLModule(sampler.model), datamodule=data)
+        return data, trainer.callback_metrics
+
+    return step
 
 
 def budgets_of(task, budget):
     return Budgets({"coin": {problem.id: budget for _, problem in Budgets().missing(problems_of(task))}})
 
 
-def test_training_pays_what_the_judge_decides(cold_start, caplog):
+def test_training_pays_what_the_judge_decides(step_on, caplog):
     task = Coin()
     task.judge = Tournament(JudgeConfig(function="json.dumps"))
     task.judge.judge = lambda asked: [
         json.dumps({"rubric": ["y"], "scorepad": {"A": [int(one.a == "y")], "B": [int(one.b == "y")]}}) for one in asked
     ]
-    data, metrics = steps_on(task, cold_start, RLConfig(), budgets_of(task, Budget(9, response_tokens=0)))
+    data, metrics = step_on(task, RLConfig(), budgets_of(task, Budget(9, response_tokens=0)))
     shares = {side: [i.reward - i.member.reward for i in data.scored if i.member.response == side] for side in "xy"}
     assert max(shares["x"]) < 0.5 < min(shares["y"])
     assert metrics["judge/comparisons"] == 2 * 8 * 7
@@ -140,22 +144,23 @@ def test_a_list_of_tau_is_used_in_equal_parts_of_the_run(expert_recipe, tmp_path
     assert [row["train/overruns"] for row in read_metrics(tmp_path / "metrics.csv")] == [0, 0, 1, 1]
 
 
-def test_budgets_that_were_lost_are_estimated_by_the_next_run_or_reported(cold_start, caplog):
-    data, _ = steps_on(Coin(), cold_start, RLConfig(tau=1), budgets_of(Coin(), None))
+def test_budgets_that_were_lost_are_estimated_by_the_next_run_or_reported(step_on, caplog):
+    data, _ = step_on(Coin(), RLConfig(tau=1), budgets_of(Coin(), None))
     assert data.budgets.missing(data.problems) == []
     assert "no limit" not in caplog.text
-    steps_on(Coin(fault="unbuilt"), cold_start, RLConfig(tau=1), Budgets())
+    step_on(Coin(fault="unbuilt"), RLConfig(tau=1), Budgets())
     assert "6 of 6 problems have no limit on length" in caplog.text
 
 
 def test_a_run_with_budgets_does_not_resume_on_other_problems(expert_recipe, expert, tmp_path, monkeypatch, capsys):
-    folder, problems = stopped_at(2, expert, tmp_path / "run"), Coin.problems
-    with monkeypatch.context() as patch:
-        patch.setattr(Coin, "problems", lambda task, split, count: problems(task, f"new-{split}", count))
-        assert fit(expert_recipe, folder) == 2
+    folder, problems = shutil.copytree(expert, tmp_path / "run"), Coin.problems
+    monkeypatch.setattr(Coin, "problems", lambda task, split, count: problems(task, f"new-{split}", count))
+    assert fit(expert_recipe, folder, "trainer.max_steps=5") == 2
     assert "tasks.coin has changed since this run began" in capsys.readouterr().err
-    assert fit(expert_recipe, folder) == 0
-    assert_same_run(folder, expert)
+    assert summary_of(folder) == summary_of(expert)
+    (folder / "budgets.json").unlink()  # The checkpoint has them too.
+    assert fit(expert_recipe, folder, "trainer.max_steps=5") == 2
+    assert "tasks.coin has changed since this run began" in capsys.readouterr().err
 
 
 def test_a_judge_s_shares_are_added_and_its_rule_on_length_uses_the_cold_start_s(cold_start):

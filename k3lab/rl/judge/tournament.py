@@ -71,6 +71,8 @@ class Tournament:
             else:
                 by_judge[a].append(verdict)
                 by_judge[b].append(1 - verdict)
+        if verdicts and not any(by_judge):  # Only the losers by rule would be left, and one of them would gain.
+            return Standings([None] * len(candidates), counts)
         meetings = 2 * (len(candidates) - 1)
         return Standings([_share(*own, meetings) for own in zip(by_rule, by_judge, strict=True)], counts)
 

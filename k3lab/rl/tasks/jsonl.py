@@ -49,7 +49,7 @@ class JsonlTask(Task):
     ) -> None:
         if reward is None and judge is None:
             raise UserError("a task needs a `reward` function, a `judge`, or both")
-        self.name = _stem(Path(train))
+        self.name = Path(train).name.partition(".")[0]
         self.prompt, self.solution, self.separator = prompt, solution, separator
         self._problems = self._split(self._read(Path(train)), self._read(Path(test)) if test else None)
         self.version = digest({split: [problem.id for problem in found] for split, found in self._problems.items()})
@@ -106,7 +106,7 @@ class JsonlTask(Task):
                 self._messages(row.fields)
             except DataError as error:
                 raise DataError(f"{row.where}: {error}") from None
-            problem = Problem(f"{_stem(path)}/{digest(row.fields)}", row.fields)
+            problem = Problem(f"{self.name}/{digest(row.fields)}", row.fields)
             problems[problem.id] = problem
         if not problems:
             raise DataError(f"{path} holds no problems")
@@ -129,7 +129,3 @@ class JsonlTask(Task):
     def _question(self, problem: Problem) -> str:
         """Case and spacing do not make a question new."""
         return " ".join(" ".join(map(text_of, self._messages(problem.data))).casefold().split())
-
-
-def _stem(path: Path) -> str:
-    return path.name.partition(".")[0]
