@@ -21,7 +21,7 @@ from k3lab.runs.costs import estimate_costs
 from k3lab.runs.folder import RunFolder
 from k3lab.runs.plugins import check_plugins
 from k3lab.runs.post_training import build_problems
-from k3lab.runs.resume import forbidden_changes, is_finished, read_history
+from k3lab.runs.resume import is_finished, read_history
 from k3lab.runs.summary import read_summary
 from k3lab.sweeps.devices import Pool
 from k3lab.sweeps.launching import explain_exit, log_tail, noting_signals
@@ -63,8 +63,9 @@ def _check_stages(recipes: dict[str, Recipe], restart: bool) -> None:
     for name, recipe in recipes.items():
         check_plugins(recipe)
         build_problems(replace(recipe, rollouts=replace(recipe.rollouts, problems=1, val_problems=1)))
-        is_done = RunFolder(recipe.run.dir).summary.exists() and not restart
-        for key, teacher in recipe.rl.teachers.items() if recipe.rl and not is_done else ():
+        if recipe.rl is None or (RunFolder(recipe.run.dir).summary.exists() and not restart):
+            continue
+        for key, teacher in recipe.rl.teachers.items():
             if folders.isdisjoint([teacher.model, *teacher.model.parents]):
                 try:
                     read_config(teacher.model, recipe.run.trust_code)
@@ -81,17 +82,16 @@ def _stages_left(chain: Chain, recipes: dict[str, Recipe], folder: ChainFolder) 
         if stage.needs.intersection(left) or folder.sources_changed(name, stage.needs):
             left.append(name)
             outdated += [name] * run.holds_a_run
-        elif (history := read_history(run)) and (changes := forbidden_changes(history.recipe, recipes[name])):
-            raise UserError(
-                f"the stage {name} was trained with other settings:\n  " + "\n  ".join(changes) + "\n"
-                f"Move {run.path} away to train it again, with the stages that build on it; "
-                "--restart sets the whole chain aside."
-            )
-        elif not (history and is_finished(run, history, recipes[name])):
+        elif not ((history := read_history(run)) and is_finished(run, history, recipes[name], _retraining(run))):
             left.append(name)
     for name in outdated:  # Only now, when no stage has been refused.
         say("outdated", f"{name} built on a stage that has changed, and is now in {folder.run(name).set_aside()}")
     return left
+
+
+def _retraining(run: RunFolder) -> str:
+    again = f"Move {run.path} away to train it again, with the stages that build on it"
+    return f"{again}; --restart sets the whole chain aside."
 
 
 def _summary(folder: ChainFolder, stages: list[str]) -> dict[str, Any]:

@@ -52,7 +52,9 @@ class Endpoint:
         else:  # An executor's thread would hold up the exit after Ctrl-C.
             answers = asyncio.run(self._complete(bodies))
         self.has_answered |= any(isinstance(answer, dict) for answer in answers)
-        for answer in answers if not self.has_answered else ():
+        if self.has_answered:
+            return answers
+        for answer in answers:
             if isinstance(answer, UnreachableError):
                 raise UserError(f"the endpoint does not answer: {answer}")
             if isinstance(answer, EndpointError) and answer.status in _WRONG_SETTINGS:

@@ -17,6 +17,7 @@ from k3lab.model import ModelConfig
 from k3lab.parallel.layout import Layout
 from k3lab.pretrained import Pretrained, read_pretrained
 from k3lab.rl.budgets import Budgets, are_needed
+from k3lab.rl.problems import Problems
 from k3lab.runs.console import say, warn
 from k3lab.runs.costs import estimate_costs, refuse_what_cannot_fit
 from k3lab.runs.folder import RunFolder
@@ -67,7 +68,7 @@ def make_plan(draft: Draft, device: torch.device, layout: Layout, held: ExitStac
         raise UserError(f"run.kernels=triton needs a CUDA GPU or TRITON_INTERPRET=1, and the device is {device.type}")
     check_plugins(recipe)
     check_layout(recipe, layout)
-    build_problems(recipe)
+    problems = build_problems(recipe)
     refuse_what_cannot_fit(estimate_costs(recipe, layout), device)
     if folder.holds_a_run:
         held.enter_context(folder.locked())
@@ -75,7 +76,7 @@ def make_plan(draft: Draft, device: torch.device, layout: Layout, held: ExitStac
         if not restart and (history := read_history(folder)):
             if is_finished(folder, history, recipe):
                 return None
-            return replace(_resume(folder, history, recipe), layout=layout)
+            return replace(_resume(folder, history, recipe, problems), layout=layout)
 
     source = read_pretrained(recipe.run.init_from, recipe.run.trust_code) if recipe.run.init_from else None
     plan = _start_rl(recipe, source) if recipe.rl else _start(recipe, source)
@@ -156,13 +157,13 @@ def _fitted_model(recipe: Recipe, tokenizer: Tokenizer) -> ModelConfig:
     )
 
 
-def _resume(folder: RunFolder, history: History, recipe: Recipe) -> Plan:
+def _resume(folder: RunFolder, history: History, recipe: Recipe, problems: Problems) -> Plan:
     saved = history.saved_model
     processor = ImageProcessor.from_dict(saved["image_processor"]) if saved["image_processor"] else None
     model, tokenizer = ModelConfig.from_dict(saved["model"]), Tokenizer.from_json(saved["tokenizer"])
     if recipe.rl:
         check_teachers(recipe, model, tokenizer)
-        budgets, problems = Budgets.load(folder.path), build_problems(recipe)
+        budgets = Budgets.load(folder.path)
         if budgets.by_task and are_needed(recipe.rl, problems):  # Now, while the folder is still as it was.
             budgets.check_unchanged(problems)
         say("run", str(recipe.run.dir))

@@ -79,12 +79,12 @@ def read_history(folder: RunFolder) -> History | None:
     return History(load_recipe(folder.recipe, ["callbacks=null", "loggers=null"]), summary, damaged)
 
 
-def is_finished(folder: RunFolder, history: History, recipe: Recipe) -> bool:
-    """Whether nothing is left to do. Raises if the run cannot go on under `recipe`."""
+def is_finished(folder: RunFolder, history: History, recipe: Recipe, advice: str | None = None) -> bool:
+    """Whether nothing is left to do. Raises if the run cannot go on under `recipe`, with `advice` if that changed."""
     if changes := forbidden_changes(history.recipe, recipe):
+        usual = f"Choose another run.dir (with run.init_from={folder.path} to start from its weights); {_START_OVER}."
         raise UserError(
-            f"{folder.path} holds a run with other settings:\n  " + "\n  ".join(changes) + "\n"
-            f"Choose another run.dir (with run.init_from={folder.path} to start from its weights); {_START_OVER}."
+            f"{folder.path} holds a run with other settings:\n  " + "\n  ".join(changes) + f"\n{advice or usual}"
         )
     # A run that a callback or a time limit ended early goes on only if something has changed.
     ended = history.summary and (history.summary["step"] >= recipe.max_steps or folder.has_recipe(recipe))
